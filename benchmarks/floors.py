@@ -6,7 +6,7 @@ from benchmarks import ctr, harness, mlp, peers, resnet
 def bare_steps(work, device):
     import paddle
 
-    from fleettrain import tuning
+    from fleettrain.cpu import tuning
 
     tuning.tune()
     if work == "ResNet-50":

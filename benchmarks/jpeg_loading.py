@@ -90,7 +90,7 @@ def with_fleettrain(path):
 
 
 def with_data_loader(path):
-    from fleettrain.cluster.cores import own_cores
+    from fleettrain.cpu.cores import own_cores
 
     loader = paddle_loader(path, BATCH, own_cores())
     return drain(lambda: (images for images, _ in loader))

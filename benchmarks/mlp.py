@@ -77,7 +77,8 @@ def overhead(device, by_hand):
     """About 5 ms a step on one thread. Both sides are tuned, and neither computes a metric."""
     import paddle
 
-    from fleettrain import Trainer, tuning
+    from fleettrain import Trainer
+    from fleettrain.cpu import tuning
 
     tuning.tune()
     net, data = paddle_mlp(device, WIDE), digits_like(WIDE_BATCH * WIDE_STEPS)

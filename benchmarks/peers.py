@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import Side
-from fleettrain.cluster.cores import own_cores
-from fleettrain.tuning import mkl_cpu_type
+from fleettrain.cpu.cores import own_cores
+from fleettrain.cpu.tuning import mkl_cpu_type
 
 MKL = mkl_cpu_type(Path("/proc/cpuinfo").read_text())
 

@@ -16,8 +16,8 @@ def resident(field):
 
 
 def grow(dim, kind):
-    from fleettrain.sparse.rules import STATE, Rule
-    from fleettrain.sparse.table import Spec, Table
+    from fleettrain.sparse.table.rules import STATE, Rule
+    from fleettrain.sparse.table.table import Spec, Table
 
     table, rng = Table(Spec(dim, init_scale=0.01)), np.random.default_rng(0)
     table.restart(len(STATE[kind]))

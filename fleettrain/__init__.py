@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from fleettrain.lazy import lazy_exports
+from fleettrain.utils.lazy import lazy_exports
 
 __version__ = "0.1.0"
 __all__ = ["Callback", "Trainer", "parse_train_configs"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from fleettrain.callbacks.plugins import make_callback
 from fleettrain.errors import ConfigError
-from fleettrain.yaml_file import check_keys, read_yaml
+from fleettrain.utils.yaml_file import check_keys, read_yaml
 
 
 def _number(kind: type, allowed: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

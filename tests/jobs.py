@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleettrain import tree
+from fleettrain.utils import tree
 
 ROOT = Path(__file__).parent.parent
 

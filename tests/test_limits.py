@@ -13,7 +13,7 @@ import pytest
 from fleettrain.data import Criteo, ImageList, MultiSlot, SlotText
 from fleettrain.data.plan import Plan
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.yaml_file import read_yaml
+from fleettrain.utils.yaml_file import read_yaml
 from tests import jobs
 
 CASES = {

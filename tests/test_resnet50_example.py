@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 
 from fleettrain.data import ImageList
 from tests import jobs
-from tests.data.pictures import UNSCALED, epoch, picture, save
+from tests.data.images.pictures import UNSCALED, epoch, picture, save
 
 EXAMPLE = jobs.ROOT / "examples/resnet50.py"
 

@@ -19,7 +19,7 @@ from fleettrain.data.plan import Plan
 from fleettrain.errors import DataError
 from tests import jobs
 from tests.callbacks import runs
-from tests.data.text_formats import parse_criteo, save
+from tests.data.clicks.text_formats import parse_criteo, save
 
 ROWS = 97  # in passes of 12, the last has one row for three ranks
 BY_RANK = np.tile([0, 1, 0], 20)  # in batches of one, no rank sees both classes

@@ -7,7 +7,8 @@ from pathlib import Path
 import paddle
 
 from benchmarks.wide.work import WORK, Rows, seconds
-from fleettrain import Trainer, tuning
+from fleettrain import Trainer
+from fleettrain.cpu import tuning
 from fleettrain.strategies import DataParallel, ParameterServer, Static
 
 STRATEGIES = {

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fleettrain.lazy import lazy_exports
+from fleettrain.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from fleettrain.callbacks.amp import AMP as AMP
@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from fleettrain.callbacks.checkpoint import Checkpoint as Checkpoint
     from fleettrain.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from fleettrain.callbacks.ema import EMA as EMA
+    from fleettrain.callbacks.loggers.visualdl import VisualDL as VisualDL
     from fleettrain.callbacks.plugins import make_callback as make_callback
     from fleettrain.callbacks.profiler import Profiler as Profiler
     from fleettrain.callbacks.progress import ProgressBar as ProgressBar
     from fleettrain.callbacks.recompute import Recompute as Recompute
-    from fleettrain.callbacks.visualdl import VisualDL as VisualDL
 
 _MODULES = {
     "AMP": "amp",
@@ -25,7 +25,7 @@ _MODULES = {
     "Profiler": "profiler",
     "ProgressBar": "progress",
     "Recompute": "recompute",
-    "VisualDL": "visualdl",
+    "VisualDL": "loggers.visualdl",
     "make_callback": "plugins",
 }
 __all__ = list(_MODULES)

@@ -13,10 +13,10 @@ from fleettrain.callbacks.base import Around, Callback
 from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.amp import unscale
 from fleettrain.errors import ConfigError, NonFiniteError, check_counts
-from fleettrain.log import say
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 # O2 would cast these too. Losses and long sums overflow in float16, and instance_norm's kernel
 # needs its weights in float32.
@@ -67,7 +67,7 @@ class AMP(Callback):
             self._told = True
 
     def around_forward(self, state: State) -> Around:
-        if state.device == "cpu" or not (state.objective.training or self.evaluation):
+        if state.device == "cpu" or not (state.training or self.evaluation):
             return nullcontext()
         kept = _FLOAT32_IN_O2 - self.white_list if self.level == "O2" else set()
         # Promotion would turn every operation that meets a float32 weight back into float32.
@@ -83,8 +83,8 @@ class AMP(Callback):
         if not self._scaling:
             return
         overflow = unscale(state.gradients(), self.scale)
-        if getattr(state.strategy, "mode", "sync") == "sync":  # else each worker steps alone
-            with state.hooks.around("around_communication"):
+        if getattr(state._runtime.engine, "mode", "sync") == "sync":  # else each worker steps alone
+            with state._runtime.hooks.around("around_communication"):
                 overflow = state.group.count(overflow)[0] > 0
         if not math.isfinite(state.loss):
             return  # no scale can cure the forward pass, so this is left to stop the run

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fleettrain import tree as trees
 from fleettrain.callbacks import signals
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.options import check_positive, direction
 from fleettrain.compat.tensors import to_numpy
 from fleettrain.errors import NonFiniteError, check_counts
-from fleettrain.log import say
 from fleettrain.storage.folder import Location
 from fleettrain.storage.series import Score, Series
+from fleettrain.utils import tree as trees
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 class Checkpoint(Callback):
@@ -77,7 +77,7 @@ class Checkpoint(Callback):
         newest = state.on_main(lambda: self._series.newest())
         folder, (tree, parts) = newest or (None, (None, ()))
         if state.restore(tree, parts) and state.is_main:
-            if state.superseded:
+            if state._runtime.superseded:
                 say(f"skipping this call of fit: {folder} is from a later one")
             else:
                 say(f"resuming from {folder} (step {state.step}, epoch {state.epoch + 1})")

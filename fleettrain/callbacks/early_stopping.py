@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.options import check_positive, direction
 from fleettrain.errors import check_counts
-from fleettrain.log import say
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 class EarlyStopping(Callback):

@@ -10,12 +10,12 @@ import paddle
 
 from fleettrain.callbacks.base import Callback
 from fleettrain.compat.tensors import assign
+from fleettrain.core.weights import running_statistics, share_weights
 from fleettrain.errors import ConfigError
-from fleettrain.sparse.detect import sparse_layers
-from fleettrain.weights import running_statistics
+from fleettrain.sparse.training.detect import sparse_layers
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 class EMA(Callback):
@@ -81,7 +81,7 @@ class EMA(Callback):
         own = {name: weight.detach().clone() for name, weight in self._weights.items()}
         try:
             self._set(self.averages)
-            state.strategy.share_weights(self._weights)  # running statistics differ between ranks
+            share_weights(state.group, self._weights)  # running statistics differ between ranks
             yield
         finally:
             self._set(own)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from fleettrain.callbacks.base import Around, Callback
 from fleettrain.errors import ConfigError, suggest
-from fleettrain.log import say
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 _PREFIXES = ("on_", "around_")
 HOOKS = [name for name in vars(Callback) if name.startswith(_PREFIXES)]

@@ -14,10 +14,10 @@ import paddle
 
 from fleettrain.callbacks.base import Around, Callback
 from fleettrain.errors import check_counts
-from fleettrain.log import say
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 STAGES = ("data", "forward", "backward", "communication", "update")
 
@@ -52,7 +52,7 @@ class Profiler(Callback):
         return self._stage("data", state)
 
     def around_forward(self, state: State) -> Around:
-        return self._stage("forward", state) if state.objective.training else nullcontext()
+        return self._stage("forward", state) if state.training else nullcontext()
 
     def around_backward(self, state: State) -> Around:
         return self._stage("backward", state)

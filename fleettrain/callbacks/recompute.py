@@ -14,10 +14,10 @@ from paddle.nn import Layer
 from fleettrain.callbacks.base import Callback
 from fleettrain.compat.recompute import recomputed
 from fleettrain.errors import ConfigError, suggest
-from fleettrain.sparse.detect import sparse_layers
+from fleettrain.sparse.training.detect import sparse_layers
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 Pattern = type[Layer] | str
 
@@ -57,7 +57,7 @@ class Recompute(Callback):
 
     @contextmanager
     def around_fit(self, state: State) -> Iterator[None]:
-        if state.objective.compiles:
+        if state._runtime.objective.compiles:
             raise ConfigError("Recompute cannot run in a compiled model: leave out compile=True")
         with self.applied(state.model):
             yield

@@ -13,7 +13,7 @@ from fleettrain.compat.store import open_store
 from fleettrain.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fleettrain.cluster.role import Role
+    from fleettrain.distributed.role import Role
 
 _BACKENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 

@@ -11,9 +11,9 @@ import paddle
 from paddle.optimizer import LBFGS, Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from fleettrain import tree
 from fleettrain.compat.tensors import assign, to_numpy
 from fleettrain.errors import CheckpointError
+from fleettrain.utils import tree
 
 # CosineAnnealingWarmRestarts leaves these out of its state_dict.
 _RESTART_COUNTERS = ("T_cur", "T_i")

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from fleettrain.errors import ConfigError
-from fleettrain.tree import leaves, map_leaves
+from fleettrain.utils.tree import leaves, map_leaves
 
 # Parameters that the forward pass of a normalisation layer changes.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")

@@ -2,24 +2,24 @@
 
 from typing import TYPE_CHECKING
 
-from fleettrain.lazy import lazy_exports
-from fleettrain.ragged import Ragged as Ragged
+from fleettrain.core.ragged import Ragged as Ragged
+from fleettrain.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from fleettrain.data.criteo import Criteo as Criteo
-    from fleettrain.data.image_folder import ImageFolder as ImageFolder
-    from fleettrain.data.image_list import ImageList as ImageList
-    from fleettrain.data.multislot import MultiSlot as MultiSlot
+    from fleettrain.data.clicks.criteo import Criteo as Criteo
+    from fleettrain.data.clicks.multislot import MultiSlot as MultiSlot
+    from fleettrain.data.clicks.slot_text import SlotText as SlotText
+    from fleettrain.data.images.image_folder import ImageFolder as ImageFolder
+    from fleettrain.data.images.image_list import ImageList as ImageList
     from fleettrain.data.plan import Reader as Reader
-    from fleettrain.data.slot_text import SlotText as SlotText
 
 _MODULES = {
-    "Criteo": "criteo",
-    "ImageFolder": "image_folder",
-    "ImageList": "image_list",
-    "MultiSlot": "multislot",
+    "Criteo": "clicks.criteo",
+    "ImageFolder": "images.image_folder",
+    "ImageList": "images.image_list",
+    "MultiSlot": "clicks.multislot",
     "Reader": "plan",
-    "SlotText": "slot_text",
+    "SlotText": "clicks.slot_text",
 }
 __all__ = ["Ragged"]
 __all__ += _MODULES

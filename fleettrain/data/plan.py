@@ -70,5 +70,9 @@ class Reader(ABC):
         """The number of rows in an epoch, if that is known without reading them."""
         return None
 
-    def follow(self, training: "Reader") -> None:  # noqa: B027
-        """Adopt what must match the training data, such as class numbers, before evaluation."""
+    def vocabulary(self) -> dict[str, Any]:
+        """What later data must match, such as class numbers, as plain values. Saves keep it."""
+        return {}
+
+    def follow(self, vocabulary: dict[str, Any]) -> None:  # noqa: B027
+        """Adopt the `vocabulary` of the training data, which may be another kind of reader's."""

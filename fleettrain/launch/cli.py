@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from fleettrain import __version__
 from fleettrain.errors import ConfigError, PeerError
-from fleettrain.launch import kubernetes, slurm
 from fleettrain.launch.job import OPTIONS, Job, make_job
-from fleettrain.launch.supervisor import Supervisor
-from fleettrain.log import say
-from fleettrain.yaml_file import read_yaml
+from fleettrain.launch.local.supervisor import Supervisor
+from fleettrain.launch.schedulers import kubernetes, slurm
+from fleettrain.utils.log import say
+from fleettrain.utils.yaml_file import read_yaml
 
 _SCHEDULERS = {"slurm": slurm, "kubernetes": kubernetes}
 

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from fleettrain import __version__
-from fleettrain.cluster.environment import detect_role
+from fleettrain.distributed.environment import detect_role
 from fleettrain.errors import ConfigError
 
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "protobuf", "grpcio", "numba")
@@ -50,7 +50,7 @@ def _check_paddle() -> Iterator[str]:
     except Exception as error:
         yield f"Paddle cannot be imported: {error!r}"
         return
-    from fleettrain import tuning
+    from fleettrain.cpu import tuning
 
     cuda = paddle.device.is_compiled_with_cuda()
     build = f"CUDA {paddle.version.cuda()}, cuDNN {paddle.version.cudnn()}" if cuda else "CPU only"

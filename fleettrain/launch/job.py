@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fleettrain.cluster.variables import is_address, machine_of
+from fleettrain.distributed.variables import is_address, machine_of
 from fleettrain.errors import ConfigError
 from fleettrain.launch.settings import Settings
 

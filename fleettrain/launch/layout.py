@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from fleettrain.cluster.variables import host_of, machine_of, port_of
+from fleettrain.distributed.variables import host_of, machine_of, port_of
 from fleettrain.errors import ConfigError
 from fleettrain.launch.job import Job
 

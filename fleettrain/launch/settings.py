@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fleettrain.errors import ConfigError
-from fleettrain.yaml_file import check_keys
+from fleettrain.utils.yaml_file import check_keys
 
 
 class Settings:

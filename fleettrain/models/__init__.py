@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fleettrain.lazy import lazy_exports
+from fleettrain.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from fleettrain.models.ctr import DeepFM as DeepFM

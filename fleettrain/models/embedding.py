@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError, DataError, suggest
-from fleettrain.ragged import Ragged
-from fleettrain.sparse.detect import TableLayer
-from fleettrain.sparse.lookup import Lookup, as_ids
-from fleettrain.sparse.table import Spec
+from fleettrain.sparse.table.table import Spec
+from fleettrain.sparse.training.detect import TableLayer
+from fleettrain.sparse.training.lookup import Lookup, as_ids
 
 _POOLINGS = ("sum", "mean")
 

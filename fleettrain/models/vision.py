@@ -6,8 +6,8 @@ import paddle
 from paddle import nn
 from paddle.vision.models import resnet, vgg
 
+from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
-from fleettrain.recipe import Schedule
 
 _WARM_UP_EPOCHS = 5
 _STREAM_WARM_UP_STEPS = 500

@@ -3,8 +3,8 @@
 import paddle
 from paddle import Tensor, nn
 
+from fleettrain.core.recipe import Schedule
 from fleettrain.models.embedding import SparseEmbedding
-from fleettrain.recipe import Schedule
 
 
 class Word2Vec(nn.Layer):

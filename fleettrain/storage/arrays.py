@@ -8,7 +8,7 @@ import json
 
 import numpy as np
 
-from fleettrain.tree import Arrays
+from fleettrain.utils.tree import Arrays
 
 CHUNK_BYTES = 16 << 20
 _TYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")} | {

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fleettrain import tree as trees
 from fleettrain.errors import CheckpointError
 from fleettrain.storage.arrays import CHUNK_BYTES, decode, encode
 from fleettrain.storage.folder import Damaged, Folder, Location
+from fleettrain.utils import tree as trees
 
 VERSION = 1
 MANIFEST = "fleettrain-manifest.json"

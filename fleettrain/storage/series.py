@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from fleettrain.errors import CheckpointError
-from fleettrain.log import say
 from fleettrain.storage import saves
 from fleettrain.storage.folder import Damaged, Folder, Location
+from fleettrain.utils.log import say
 
 
 class Score(NamedTuple):

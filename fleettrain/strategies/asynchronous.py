@@ -13,12 +13,12 @@ from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
 from fleettrain.compat.optimizer_settings import learning_rate_factor, parameter_groups
 from fleettrain.compat.tensors import gradient
 from fleettrain.data.plan import Batch
-from fleettrain.sparse.cache import Cache
-from fleettrain.sparse.dense import Blocks
-from fleettrain.sparse.job import Job
-from fleettrain.sparse.learner import rule_for
-from fleettrain.sparse.rules import Rule
-from fleettrain.strategies.base import Agreement, Record, StepLoss
+from fleettrain.sparse.service.connection import Connection
+from fleettrain.sparse.table.rules import Rule
+from fleettrain.sparse.training.cache import Cache
+from fleettrain.sparse.training.dense import Blocks
+from fleettrain.sparse.training.learner import rule_for
+from fleettrain.strategies.engine import Agreement, Record, StepLoss
 from fleettrain.strategies.parameter_server import ParameterServer
 from fleettrain.strategies.with_tables import WithTables
 
@@ -30,7 +30,7 @@ class Unsynchronized(WithTables):
     steps. So all can stop, evaluate or save at the same step, and they meet only for that.
     """
 
-    job: Job
+    job: Connection
 
     def __init__(self, options: ParameterServer) -> None:
         self.options, self.mode, self.tls = options, options.mode, options.tls
@@ -61,7 +61,7 @@ class Unsynchronized(WithTables):
     def pull(self) -> None:
         """Take the dense parameters from the servers."""
 
-    def hand_in(self) -> None:
+    def push(self) -> None:
         """Send whatever this worker has learned and not yet sent."""
 
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
@@ -89,14 +89,14 @@ class Unsynchronized(WithTables):
 
     def synchronize(self) -> None:
         if self._in_fit and self._uploaded:
-            self.hand_in()
+            self.push()
             self.job.client.flush()
             self.group.barrier()
             self.pull()
             for learner in self.tables.learners.values():
-                if learner.takeover:
-                    learner.takeover.behind = True
-            self.tables.catch_up()
+                if learner.adapter:
+                    learner.adapter.stale = True
+            self.tables.sync_weights()
             self.group.barrier()
         super().synchronize()
 
@@ -196,7 +196,7 @@ class Geo(Unsynchronized):
         for blocks in self._blocks:
             blocks.pull(with_usage=True)
 
-    def hand_in(self) -> None:
+    def push(self) -> None:
         for cache in self._caches:
             cache.exchange()
         for blocks in self._blocks:
@@ -206,7 +206,7 @@ class Geo(Unsynchronized):
         loss = super().step(batches, rows, record)
         if (self.state.step + 1) % self.options.geo_steps == 0:
             with self.state.hooks.around("around_communication"):
-                self.hand_in()
+                self.push()
                 self.pull()
         return loss
 

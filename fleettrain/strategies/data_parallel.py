@@ -11,7 +11,7 @@ from fleettrain.compat.reducer import reducer_for
 from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError, check_counts
-from fleettrain.strategies.base import Record, StepLoss, Strategy
+from fleettrain.strategies.engine import Record, StepLoss, Strategy
 from fleettrain.strategies.local import Local
 from fleettrain.strategies.sharded import Sharded
 from fleettrain.strategies.sync_batch_norm import SyncBatchNorm

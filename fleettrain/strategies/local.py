@@ -9,7 +9,7 @@ import paddle
 from fleettrain.compat.tensors import all_finite
 from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError
-from fleettrain.strategies.base import Record, StepLoss, Strategy
+from fleettrain.strategies.engine import Record, StepLoss, Strategy
 from fleettrain.strategies.update import Updater
 
 

@@ -12,7 +12,7 @@ from fleettrain.compat.sharding import drop_state
 from fleettrain.compat.tensors import assign, to_numpy
 from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError
-from fleettrain.strategies.base import Record, StepLoss
+from fleettrain.strategies.engine import Record, StepLoss
 from fleettrain.strategies.local import Local
 
 Weights = dict[str, np.ndarray]

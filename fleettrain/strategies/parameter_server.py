@@ -4,8 +4,8 @@ import os
 from typing import Literal
 
 from fleettrain.errors import ConfigError, check_counts, suggest
-from fleettrain.strategies.base import Strategy
 from fleettrain.strategies.data_parallel import DataParallel
+from fleettrain.strategies.engine import Strategy
 from fleettrain.strategies.with_tables import WithTables
 
 _MODES = ("sync", "async", "geo")

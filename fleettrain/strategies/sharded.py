@@ -13,11 +13,11 @@ from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
 from fleettrain.compat.optimizer_settings import parameter_groups
 from fleettrain.compat.sharding import Shards, drop_state, narrowed
 from fleettrain.errors import ConfigError
-from fleettrain.log import say
 from fleettrain.strategies.update import Updater
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 class Sharded(Updater):

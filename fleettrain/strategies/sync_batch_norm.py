@@ -12,7 +12,7 @@ from fleettrain.compat.batch_norm import shared_statistics
 from fleettrain.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 _DONE, _FORWARD, _BACKWARD = range(3)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import paddle
 
-from fleettrain import tuning
 from fleettrain.compat.direct_update import direct_update
 from fleettrain.compat.optimizer import parameters_of
 from fleettrain.compat.tensors import gradient, zero_gradient
+from fleettrain.cpu import tuning
 
 
 class Updater:

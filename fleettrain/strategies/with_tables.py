@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from fleettrain.cluster.role import Role
 from fleettrain.data.plan import Batch
-from fleettrain.log import say
-from fleettrain.sparse.detect import sparse_layers
-from fleettrain.sparse.interrupts import uninterrupted
-from fleettrain.sparse.parts import load_parts, parts_of
-from fleettrain.sparse.tables import Tables
-from fleettrain.strategies.base import Record, StepLoss
+from fleettrain.distributed.role import Role
+from fleettrain.sparse.service.interrupts import uninterrupted
+from fleettrain.sparse.training.detect import sparse_layers
+from fleettrain.sparse.training.parts import load_parts, parts_of
+from fleettrain.sparse.training.tables import Tables
+from fleettrain.strategies.engine import Record, StepLoss
 from fleettrain.strategies.local import Local
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.sparse.job import Job
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
+    from fleettrain.sparse.service.connection import Connection
 
 
 class WithTables(Local):
@@ -29,7 +29,7 @@ class WithTables(Local):
 
     mode = "sync"
     tls: str | os.PathLike[str] | None = None
-    job: Job | None = None
+    job: Connection | None = None
     tables: Tables
 
     def describe(self) -> str:
@@ -45,11 +45,11 @@ class WithTables(Local):
         self.state, self._dedicated = state, bool(role.servers)
         sparse = bool(sparse_layers(state.model))
         if role.servers or (role.world_size > 1 and (sparse or self.mode != "sync")):
-            from fleettrain.sparse import job
+            from fleettrain.sparse.service import connection
 
             if role.kind == "server":
-                job.serve(role, self.tls)
-            self.job = job.join_job(role, state.device, self.tls)
+                connection.serve(role, self.tls)
+            self.job = connection.connect(role, state.device, self.tls)
         super().connect(state, role)
         open_remote = self.job.open if self.job else None
         self.tables = Tables(state.model, state.seed, self.group, open_remote)
@@ -100,7 +100,7 @@ class WithTables(Local):
         super().update()
 
     def synchronize(self) -> None:
-        self.tables.catch_up()
+        self.tables.sync_weights()
         super().synchronize()
 
     def parts(self, with_optimizer: bool) -> Iterator[Any]:

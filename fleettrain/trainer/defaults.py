@@ -4,17 +4,17 @@ from typing import Any
 
 import paddle
 
-from fleettrain import tuning
 from fleettrain.compat.optimizer import parameters_of, scheduler_of
+from fleettrain.core.objective import Objective
+from fleettrain.core.recipe import Schedule
+from fleettrain.cpu import tuning
 from fleettrain.errors import ConfigError
-from fleettrain.objective import Objective
-from fleettrain.recipe import Schedule
-from fleettrain.trainer.state import State
+from fleettrain.trainer.run import Run
 
 
 def default_metrics(objective: Objective) -> Any:
     own = getattr(objective.model, "metrics", None)
-    return own if own is not None else ["accuracy"] if objective.uses_cross_entropy else []
+    return own if own is not None else ["accuracy"] if objective.loss.is_default else []
 
 
 def default_optimizer(model: paddle.nn.Layer, schedule: Schedule) -> paddle.optimizer.Optimizer:
@@ -38,17 +38,15 @@ def check_optimizer(optimizer: Any, model: paddle.nn.Layer) -> None:
         )
 
 
-def summary(state: State, metrics: list[str]) -> list[str]:
-    objective, settings = state.objective, state.settings
-    loss = getattr(objective.loss, "__qualname__", type(objective.loss).__name__)
-    if objective.loss is None:
-        loss = "from training_step" if objective.has_step else "cross-entropy"
-    scheduler = scheduler_of(state.optimizer)
+def summary(run: Run, metrics: list[str]) -> list[str]:
+    objective, settings = run.objective, run.state.settings
+    loss = objective.loss.describe()
+    scheduler = scheduler_of(run.state.optimizer)
     rate = type(scheduler).__name__ if scheduler else f"learning rate {settings['learning_rate']:g}"
-    device = f"cpu ({tuning.tune()})" if state.device == "cpu" else state.device
-    passes = f" x {state.accumulate} passes" if state.accumulate > 1 else ""
+    device = f"cpu ({tuning.tune()})" if run.state.device == "cpu" else run.state.device
+    passes = f" x {run.context.accumulate} passes" if run.context.accumulate > 1 else ""
     return [
-        f"{state.strategy.describe()}, rank {state.rank} of {state.world_size}, on {device}",
+        f"{run.engine.describe()}, rank {run.state.rank} of {run.state.world_size}, on {device}",
         f"{settings['model']}, loss {loss}, metrics {', '.join(metrics) or 'none'}, "
         f"{settings['optimizer']} with {rate}, {settings['global_batch_size']} rows{passes} a step",
     ]

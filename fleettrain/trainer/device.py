@@ -4,8 +4,8 @@ import os
 
 import paddle
 
-from fleettrain.cluster.role import Role
 from fleettrain.compat.tensors import move
+from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError
 
 

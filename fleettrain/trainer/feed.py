@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 
-from fleettrain import tuning
 from fleettrain.compat.tensors import wrap
+from fleettrain.cpu import tuning
 from fleettrain.data.plan import Batch, Plan, Reader
-from fleettrain.tree import map_leaves
+from fleettrain.utils.tree import map_leaves
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.trainer.run import Run
 
 # Paddle has no such types, and reads uint16 as bfloat16.
 _CASTS: dict[Any, type] = {np.dtype(kind): np.int64 for kind in (np.uint16, np.uint32, np.uint64)}
@@ -83,7 +83,7 @@ class Feed:
 
 
 @dataclass
-class Source:
+class Feeder:
     """A reader, and how to cut it into passes."""
 
     reader: Reader
@@ -91,15 +91,16 @@ class Source:
     shuffle: bool = False
 
     @contextmanager
-    def feed(self, state: State, training: bool) -> Iterator[Feed]:
+    def feed(self, run: Run, training: bool) -> Iterator[Feed]:
+        state = run.state
         plan = Plan(
             self.global_batch_size,
             state.rank,
             state.world_size,
             self.shuffle,
-            state.seed,
+            run.seed,
             state.epoch if training else 0,
-            state.position if training else 0,
+            run.position if training else 0,
             training,
         )
         # numpy makes float64 by default, which only a float64 model can take.

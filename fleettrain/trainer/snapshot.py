@@ -5,34 +5,24 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import paddle
 
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import invoke
 from fleettrain.compat.tensors import to_numpy
-from fleettrain.tree import map_leaves
-from fleettrain.weights import get_weights, set_weights
+from fleettrain.core.state import Snapshot
+from fleettrain.core.weights import get_weights, set_weights
+from fleettrain.utils.tree import map_leaves
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.trainer.run import Run
 
 _PROGRESS = (
     *("step", "epoch", "epoch_step", "position", "loss"),
     *("fit_index", "first_step", "first_epoch", "history"),
 )
-
-
-class Snapshot(NamedTuple):
-    """Filled on the main rank only.
-
-    `tree` is a copy, so it can be written while training goes on. `parts` reads live sparse tables
-    piece by piece, so it must be used up before any rank takes another step.
-    """
-
-    tree: Any
-    parts: Iterator[Any]
 
 
 def _named(callbacks: list[Callback]) -> Iterator[tuple[str, Callback]]:
@@ -47,21 +37,24 @@ def _host_copy(value: Any) -> Any:
     return to_numpy(value) if isinstance(value, paddle.Tensor) else copy.copy(value)
 
 
-def take(state: State) -> Snapshot:
-    assert state.tally, "a snapshot is taken during fit"
-    state.strategy.synchronize()
-    tallies = state.group.gather(state.tally.state())
-    optimizer = state.strategy.state_dict()
+def take(run: Run) -> Snapshot:
+    state = run.state
+    assert run.tracker, "a snapshot is taken during fit"
+    run.engine.synchronize()
+    tallies = state.group.gather(run.tracker.state())
+    optimizer = run.engine.state_dict()
     evaluated = None
-    if state.hooks.has("around_eval"):
-        with state.hooks.around("around_eval"):
+    if run.hooks.has("around_eval"):
+        with run.hooks.around("around_eval"):
             evaluated = get_weights(state.model) if state.is_main else None
     if not state.is_main:
         return Snapshot(None, iter(()))
     tree = {
         "model": get_weights(state.model),
         "optimizer": optimizer,
-        "progress": copy.deepcopy({name: getattr(state, name) for name in _PROGRESS}),
+        "progress": copy.deepcopy(
+            {name: getattr(state if hasattr(state, name) else run, name) for name in _PROGRESS}
+        ),
         "tallies": tallies,
         "callbacks": {
             name: map_leaves(_host_copy, saved)
@@ -71,27 +64,28 @@ def take(state: State) -> Snapshot:
     }
     if evaluated:  # `trainer.load` should give the weights that earned the metrics
         tree.update(model=evaluated, training_model=tree["model"])
-    return Snapshot(tree, state.strategy.parts(with_optimizer=True))
+    return Snapshot(tree, run.engine.parts(with_optimizer=True))
 
 
-def restore(state: State, tree: Any, parts: Iterable[Any]) -> bool:
-    assert state.tally, "a snapshot is restored during fit"
+def restore(run: Run, tree: Any, parts: Iterable[Any]) -> bool:
+    state = run.state
+    assert run.tracker, "a snapshot is restored during fit"
     # What an earlier call of `fit` saved is no newer than what this process holds.
-    if tree is not None and tree["progress"]["fit_index"] < state.fit_index:
+    if tree is not None and tree["progress"]["fit_index"] < run.fit_index:
         tree = None
     tree = state.group.broadcast(tree)
     if tree is None:
         return False
     set_weights(state.model, tree.get("training_model", tree["model"]))
-    state.strategy.load_parts(parts if state.is_main else ())
+    run.engine.load_parts(parts if state.is_main else ())
     progress = tree["progress"]
-    if progress["fit_index"] > state.fit_index:
-        state.superseded = True
+    if progress["fit_index"] > run.fit_index:
+        run.superseded = True
         return True
-    state.strategy.load_state_dict(tree["optimizer"])
+    run.engine.load_state_dict(tree["optimizer"])
     for name in _PROGRESS:
-        setattr(state, name, progress[name])
-    state.tally.load(tree["tallies"])
+        setattr(state if hasattr(state, name) else run, name, progress[name])
+    run.tracker.load(tree["tallies"])
     for name, callback in _named(state.callbacks):
         if name in tree["callbacks"]:
             invoke(callback, "load_state_dict", tree["callbacks"][name])

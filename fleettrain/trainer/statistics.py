@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 
 from fleettrain.compat.tensors import assign, to_numpy
+from fleettrain.core.weights import running_statistics
 from fleettrain.errors import NonFiniteError
-from fleettrain.weights import running_statistics
 
 
 class StatisticsGuard:

@@ -5,7 +5,7 @@ import paddle
 from paddle import nn
 
 from fleettrain import Callback, Trainer
-from fleettrain.weights import get_weights
+from fleettrain.core.weights import get_weights
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(60, 6)).astype("float32")

@@ -10,8 +10,8 @@ from fleettrain import Callback, Trainer
 from fleettrain.callbacks import AMP, EMA, Checkpoint, Profiler, Recompute
 from fleettrain.compat.amp import unscale
 from fleettrain.compat.tensors import gradient
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError, NonFiniteError
-from fleettrain.weights import get_weights
 from tests import jobs, simulated
 from tests.callbacks import runs
 

@@ -3,7 +3,7 @@ import pytest
 
 from fleettrain import Callback, storage
 from fleettrain.callbacks import EMA, Checkpoint
-from fleettrain.weights import get_weights, set_weights
+from fleettrain.core.weights import get_weights, set_weights
 from tests.callbacks import runs
 
 

@@ -3,12 +3,13 @@ import re
 
 import pytest
 
-from fleettrain.cluster.environment import detect_role
+from fleettrain.distributed.environment import detect_role
 from fleettrain.errors import ConfigError
-from fleettrain.launch import kubernetes, layout, slurm
+from fleettrain.launch import layout
 from fleettrain.launch.cli import main
-from fleettrain.launch.hosts import Hosts
 from fleettrain.launch.job import OPTIONS, make_job
+from fleettrain.launch.local.hosts import Hosts
+from fleettrain.launch.schedulers import kubernetes, slurm
 from tests import jobs
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fleettrain.launch import kubernetes
 from fleettrain.launch.cli import main
 from fleettrain.launch.job import make_job
+from fleettrain.launch.schedulers import kubernetes
 from tests.launch.commands import AWKWARD
 
 FULL = {

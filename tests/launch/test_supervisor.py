@@ -17,7 +17,7 @@ from tests.launch.commands import AWKWARD, LAUNCH, alive, launch, until
 PRELUDE = """
 import json, os, signal, subprocess, sys, time
 from pathlib import Path
-from fleettrain.cluster.environment import detect_role
+from fleettrain.distributed.environment import detect_role
 role = detect_role()
 me = f"{role.kind}{role.rank}"
 restarts = int(os.environ["FLEETTRAIN_RESTARTS"])

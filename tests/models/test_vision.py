@@ -2,10 +2,10 @@ import numpy as np
 import paddle
 import pytest
 
+from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
 from fleettrain.models import VGG16, ResNet50
 from fleettrain.models.vision import WarmUpCosine
-from fleettrain.recipe import Schedule
 
 
 def rates(schedule, steps):

@@ -7,11 +7,11 @@ from collections import Counter
 
 import numpy as np
 
-from fleettrain.sparse import wire
-from fleettrain.sparse.remote import RemoteTable
-from fleettrain.sparse.rules import Rule
-from fleettrain.sparse.table import Spec
-from fleettrain.sparse.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.service import wire
+from fleettrain.sparse.service.remote import RemoteTable
+from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.table.rules import Rule
+from fleettrain.sparse.table.table import Spec
 from tests.sparse.service import TRANSPORT, connected, serving
 
 IDS, ROWS, USAGE = np.arange(3), np.ones((3, 2), "f4"), np.ones((3, 2), "u4")

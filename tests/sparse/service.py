@@ -2,9 +2,9 @@
 
 from contextlib import ExitStack, contextmanager
 
-from fleettrain.sparse.client import Client
-from fleettrain.sparse.server import Server
-from fleettrain.sparse.transport import Transport
+from fleettrain.sparse.service.client import Client
+from fleettrain.sparse.service.server import Server
+from fleettrain.sparse.service.transport import Transport
 
 TRANSPORT = Transport("secret", join_timeout=30, peer_timeout=30)
 

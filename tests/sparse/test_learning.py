@@ -11,8 +11,8 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from fleettrain import Callback, Trainer
 from fleettrain.callbacks import AMP, Checkpoint
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.weights import get_weights
 from tests import jobs, simulated
 from tests.sparse.towers import Towers, assert_close, plain_loop, rows
 

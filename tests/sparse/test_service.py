@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from fleettrain.errors import ConfigError, PeerError
-from fleettrain.sparse import wire
-from fleettrain.sparse.remote import RemoteTable
-from fleettrain.sparse.rules import Rule
-from fleettrain.sparse.server import Server
-from fleettrain.sparse.shard import Shard
-from fleettrain.sparse.table import Rows, Spec, Table
-from fleettrain.sparse.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.service import wire
+from fleettrain.sparse.service.remote import RemoteTable
+from fleettrain.sparse.service.server import Server
+from fleettrain.sparse.service.shard import Shard
+from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.table.rules import Rule
+from fleettrain.sparse.table.table import Rows, Spec, Table
 from tests.sparse.fuzz import OPERATIONS, fuzz
 from tests.sparse.service import TRANSPORT, connected, serving
 
@@ -33,7 +33,7 @@ def closed_port():
 
 
 def test_a_sharded_table_equals_a_local_one(monkeypatch):
-    monkeypatch.setattr("fleettrain.sparse.table.CHUNK_BYTES", 150)
+    monkeypatch.setattr("fleettrain.sparse.table.table.CHUNK_BYTES", 150)
     rng, rule = np.random.default_rng(0), Rule("adam", 0.1, beta1=0.9, beta2=0.99, epsilon=1e-8)
     with serving(3) as servers, connected(servers) as client:
         tables = Table(SPEC), RemoteTable(client, "t", SPEC)

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from fleettrain.weights import get_weights
+from fleettrain.core.weights import get_weights
 
 VOCABULARY = 6
 

@@ -11,7 +11,7 @@ from fleettrain import storage
 from fleettrain.errors import CheckpointError, PeerError
 from fleettrain.storage import saves
 from fleettrain.storage.folder import Folder
-from fleettrain.tree import split
+from fleettrain.utils.tree import split
 from tests import jobs
 
 TYPES = "bool uint8 int8 int16 uint16 int32 int64 uint64 float16 float32 float64 complex64"

@@ -7,8 +7,8 @@ from paddle.optimizer import SGD, Adam, AdamW, Lamb, Momentum, lr
 
 from fleettrain import Callback, Trainer
 from fleettrain.compat.optimizer import optimizer_state, scheduler_of
+from fleettrain.core.weights import get_weights
 from fleettrain.strategies import DataParallel
-from fleettrain.weights import get_weights
 
 # The last batch has two rows, so one of three ranks has none.
 ROWS, BATCH = 23, 7

@@ -7,8 +7,8 @@ from paddle import nn, optimizer
 from paddle.distributed import fleet
 
 from fleettrain import Trainer
+from fleettrain.core.weights import get_weights
 from fleettrain.strategies import Static
-from fleettrain.weights import get_weights
 
 ON_FLEET = paddle.__version__.startswith("2.")
 needs_fleet = pytest.mark.skipif(not ON_FLEET, reason="Paddle 3 has no static optimizers in fleet")

@@ -12,11 +12,11 @@ from paddle import nn
 from examples.ctr import write_click_log
 from fleettrain import Callback, Trainer
 from fleettrain.callbacks import Checkpoint
+from fleettrain.core.weights import get_weights
 from fleettrain.data import Criteo
 from fleettrain.errors import ConfigError, NonFiniteError
 from fleettrain.models import DeepFM, MultiSlotCTR, SparseEmbedding, Word2Vec
 from fleettrain.strategies import DataParallel, ParameterServer
-from fleettrain.weights import get_weights
 from tests import jobs
 from tests.sparse.test_learning import LossScale
 from tests.sparse.towers import Towers, assert_close, plain_loop, rows

@@ -12,7 +12,7 @@ import pytest
 from fleettrain import Callback, Trainer
 from fleettrain.strategies import ParameterServer
 from tests import jobs
-from tests.cluster.test_waiting import freeze_in_backward
+from tests.distributed.test_waiting import freeze_in_backward
 from tests.sparse.towers import Towers, rows
 from tests.strategies import ps_jobs
 

@@ -4,10 +4,10 @@ import pytest
 
 from fleettrain import Callback, Trainer
 from fleettrain.callbacks import Checkpoint
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError
 from fleettrain.models import DeepFM
 from fleettrain.strategies import DataParallel
-from fleettrain.weights import get_weights
 from tests import jobs
 from tests.strategies import options as o
 from tests.strategies.ps_jobs import colocated

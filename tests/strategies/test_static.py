@@ -8,10 +8,10 @@ from paddle import nn, optimizer
 from fleettrain import Trainer
 from fleettrain.callbacks import AMP, EMA, Callback, Checkpoint, EarlyStopping, Recompute, VisualDL
 from fleettrain.compat.tensors import wrap
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError, DataError, NonFiniteError
 from fleettrain.strategies import Static
 from fleettrain.strategies.static.options import check_run
-from fleettrain.weights import get_weights
 from tests.strategies import static_cases as cases
 from tests.strategies.static_cases import (
     BATCH,
@@ -164,7 +164,7 @@ def test_a_plug_in_device_is_refused():
     trainer = Trainer(mlp(), strategy=Static())
     trainer.state.device = "npu:0"
     with pytest.raises(ConfigError, match="not on npu:0"):
-        check_run(trainer.state)
+        check_run(trainer._run.context)
 
 
 def test_bad_labels_get_their_usual_message():

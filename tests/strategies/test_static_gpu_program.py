@@ -6,9 +6,9 @@ from paddle import nn
 
 from fleettrain import Trainer
 from fleettrain.callbacks import AMP, Recompute
-from fleettrain.compat import static_fleet, static_graph
 from fleettrain.errors import ConfigError
 from fleettrain.strategies.static import graph, options
+from fleettrain.strategies.static.compat import static_fleet, static_graph
 from tests.strategies import static_cases as cases
 
 pytestmark = pytest.mark.skipif(
@@ -24,7 +24,7 @@ def operations(program):
 def build(monkeypatch):
     def build(fleet_strategy=None, resolved=False, model=None, **arguments):
         model = model or cases.mlp(nn.BatchNorm1D(8))
-        state = Trainer(model, cases.momentum(model), progress=False, **arguments).state
+        state = Trainer(model, cases.momentum(model), progress=False, **arguments)._run.context
         state.device, state.world_size, startups = "gpu:0", 2, []
         monkeypatch.setattr(static_graph.Memory, "start", lambda _, p: startups.append(p))
         strategy = fleet_strategy if resolved else options.resolve(fleet_strategy, state)

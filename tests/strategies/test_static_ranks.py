@@ -6,9 +6,9 @@ from paddle import nn
 
 from fleettrain import Trainer
 from fleettrain.callbacks import Checkpoint, Recompute
+from fleettrain.core.weights import get_weights, set_weights
 from fleettrain.errors import NonFiniteError
 from fleettrain.strategies import Static
-from fleettrain.weights import get_weights, set_weights
 from tests import jobs
 from tests.strategies import static_cases as cases
 from tests.strategies.static_cases import (

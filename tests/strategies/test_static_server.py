@@ -11,10 +11,10 @@ from paddle import nn, optimizer
 
 from fleettrain import Trainer
 from fleettrain.callbacks import Callback, Checkpoint
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError
 from fleettrain.models import MultiSlotCTR
 from fleettrain.strategies import Static
-from fleettrain.weights import get_weights
 from tests import jobs
 from tests.strategies.ps_jobs import with_servers
 from tests.strategies.static_cases import ON_FLEET, assert_close, options

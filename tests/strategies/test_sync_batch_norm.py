@@ -5,9 +5,9 @@ from paddle import nn
 
 from fleettrain import Trainer
 from fleettrain.callbacks import Recompute
+from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError
 from fleettrain.strategies import DataParallel
-from fleettrain.weights import get_weights
 from tests import jobs
 from tests.strategies import options as o
 

@@ -34,7 +34,9 @@ NodeName=alpha NodeAddr=10.77.0.1 CPUs=4
 NodeName=beta NodeAddr=10.77.0.2 CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 """
-PRINT_ROLE = "from fleettrain.cluster.environment import *; print('size', detect_role().world_size)"
+PRINT_ROLE = (
+    "from fleettrain.distributed.environment import *; print('size', detect_role().world_size)"
+)
 
 
 class Cluster:

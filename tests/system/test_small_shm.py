@@ -12,7 +12,8 @@ import pytest
 from fleettrain import Trainer
 from fleettrain.data import ImageFolder, ImageList
 from tests import jobs
-from tests.data import pictures, text_formats
+from tests.data.clicks import text_formats
+from tests.data.images import pictures
 
 pytestmark = pytest.mark.system
 

@@ -8,8 +8,8 @@ import pytest
 from paddle import nn
 
 from fleettrain import Callback, Trainer
-from fleettrain.cluster.role import Role
 from fleettrain.compat import tensors
+from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError
 from fleettrain.trainer.device import choose_device
 from tests import jobs, plain, simulated

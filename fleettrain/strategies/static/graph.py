@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 
-from fleettrain.compat import static_fleet, static_graph, static_pir
-from fleettrain.compat.static_graph import Halves, Memory, Runner
-from fleettrain.compat.static_strategy import copy_of_strategy
 from fleettrain.compat.tensors import wrap
+from fleettrain.core.loss import StepOutput
 from fleettrain.errors import ConfigError, suggest
-from fleettrain.objective import Outcome
 from fleettrain.strategies.static import options
+from fleettrain.strategies.static.compat import static_fleet, static_graph, static_pir
+from fleettrain.strategies.static.compat.static_graph import Halves, Memory, Runner
+from fleettrain.strategies.static.compat.static_strategy import copy_of_strategy
 from fleettrain.strategies.static.trace import Trace, feed
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 _FACTOR = "loss_factor"
 
@@ -76,7 +76,7 @@ class Graph:
             on_cpu=state.device == "cpu",
         )
 
-    def run_pass(self, data: Any, factor: float) -> Outcome:
+    def run_pass(self, data: Any, factor: float) -> StepOutput:
         """Forward and backward, for the loss times `factor` and times any weight that it states."""
         for name in self._seeds:
             self._memory.put(name, np.random.randint(1, 2**31, 1, np.int32))

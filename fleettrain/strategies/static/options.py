@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from fleettrain.compat import static_graph
-from fleettrain.compat.static_strategy import copy_of_strategy, options_set
 from fleettrain.errors import ConfigError
+from fleettrain.strategies.static.compat import static_graph
+from fleettrain.strategies.static.compat.static_strategy import copy_of_strategy, options_set
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 _CONFLICTS = [
     *(("localsgd", other) for other in ("dgc", "lamb", "lars", "recompute", "gradient_merge")),

@@ -14,27 +14,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fleettrain.cluster.group import Group
-from fleettrain.cluster.heartbeat import peer_timeout
-from fleettrain.cluster.joining import resolve
-from fleettrain.cluster.role import Role
-from fleettrain.compat import static_graph, static_server
-from fleettrain.compat.static_graph import Memory
 from fleettrain.compat.tensors import assign
+from fleettrain.core.weights import get_weights
 from fleettrain.data.plan import Batch
+from fleettrain.distributed.group import Group
+from fleettrain.distributed.heartbeat import peer_timeout
+from fleettrain.distributed.joining import resolve
+from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError, PeerError
-from fleettrain.log import say
-from fleettrain.sparse.detect import sparse_layers
-from fleettrain.sparse.parts import load_parts, parts_of
-from fleettrain.sparse.tables import Tables
-from fleettrain.strategies.base import Record, StepLoss, Strategy
+from fleettrain.sparse.training.detect import sparse_layers
+from fleettrain.sparse.training.parts import load_parts, parts_of
+from fleettrain.sparse.training.tables import Tables
+from fleettrain.strategies.engine import Record, StepLoss, Strategy
 from fleettrain.strategies.static import options, server_options
+from fleettrain.strategies.static.compat import static_graph, static_server
+from fleettrain.strategies.static.compat.static_graph import Memory
 from fleettrain.strategies.static.server_graph import Layout, ServerGraph, table_name
 from fleettrain.strategies.static.trace import Traces
-from fleettrain.weights import get_weights
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 _KEYS_PER_PULL = 1 << 16
 

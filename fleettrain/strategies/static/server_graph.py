@@ -11,18 +11,18 @@ from unittest.mock import patch
 import numpy as np
 import paddle
 
-from fleettrain.compat import static_graph, static_server
 from fleettrain.compat.optimizer import parameters_of
-from fleettrain.compat.static_graph import Memory, Runner
 from fleettrain.compat.tensors import all_finite
+from fleettrain.core.loss import StepOutput
+from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError
-from fleettrain.objective import Outcome
-from fleettrain.ragged import Ragged
-from fleettrain.sparse.detect import TableLayer, sparse_layers
+from fleettrain.sparse.training.detect import TableLayer, sparse_layers
+from fleettrain.strategies.static.compat import static_graph, static_server
+from fleettrain.strategies.static.compat.static_graph import Memory, Runner
 from fleettrain.strategies.static.trace import Trace, feed
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 def table_name(layer_name: str) -> str:
@@ -114,7 +114,7 @@ class ServerGraph:
             rows = rows * used.astype("float32").unsqueeze(-1)
         return rows
 
-    def run_pass(self, data: Any) -> tuple[Outcome, list[tuple[str, np.ndarray]]]:
+    def run_pass(self, data: Any) -> tuple[StepOutput, list[tuple[str, np.ndarray]]]:
         """The outcome, and the keys that each table was asked for."""
         fetched = iter(self._passes(feed(data)))
         keys = [(name, next(fetched)) for name, _ in self._keys]

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from fleettrain.compat import static_graph
 from fleettrain.compat.optimizer import parameters_of, scheduler_of
 from fleettrain.compat.optimizer_settings import learning_rate_factor, parameter_groups
-from fleettrain.compat.static_strategy import copy_of_strategy, options_set
 from fleettrain.errors import ConfigError
-from fleettrain.sparse.detect import TableLayer, sparse_layers
+from fleettrain.sparse.training.detect import TableLayer, sparse_layers
 from fleettrain.strategies.static import options
+from fleettrain.strategies.static.compat import static_graph
+from fleettrain.strategies.static.compat.static_strategy import copy_of_strategy, options_set
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 def _refuse(what: str) -> ConfigError:

@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import paddle
 
-from fleettrain import tree
-from fleettrain.cluster.role import Role
-from fleettrain.compat import static_fleet, static_graph
-from fleettrain.compat.static_graph import Memory
-from fleettrain.compat.static_strategy import options_set
 from fleettrain.compat.tensors import all_finite, assign, to_numpy
+from fleettrain.core.loss import StepOutput
 from fleettrain.data.plan import Batch
+from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError
-from fleettrain.log import say
-from fleettrain.objective import Outcome
-from fleettrain.sparse.detect import sparse_layers
-from fleettrain.strategies.base import Record, StepLoss, Strategy
-from fleettrain.strategies.choose import choose_strategy
+from fleettrain.sparse.training.detect import sparse_layers
+from fleettrain.strategies.engine import Record, StepLoss, Strategy
+from fleettrain.strategies.resolve import choose_strategy
 from fleettrain.strategies.static import options
+from fleettrain.strategies.static.compat import static_fleet, static_graph
+from fleettrain.strategies.static.compat.static_graph import Memory
+from fleettrain.strategies.static.compat.static_strategy import options_set
 from fleettrain.strategies.static.graph import Graph
 from fleettrain.strategies.static.trace import Traces, statistics_kept
+from fleettrain.utils import tree
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 
 class _Pass(NamedTuple):
     batch: Batch
-    outcome: Outcome
+    outcome: StepOutput
     weight: float
 
 
@@ -57,9 +57,6 @@ class Static(Strategy):
         return ", ".join(["static graph", *asked])
 
     def connect(self, state: State, role: Role) -> None:
-        if other := self._replacement(state, role):
-            state.strategy = other
-            return other.connect(state, role)
         given = self.fleet_strategy
         self._sums_passes = False
         if given and given.gradient_merge:

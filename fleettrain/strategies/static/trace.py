@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 import paddle
 
-from fleettrain import seeding, tree
-from fleettrain.compat import static_graph
 from fleettrain.compat.optimizer import parameters_of
-from fleettrain.compat.static_guards import buffers_kept, guarded, is_paddle
 from fleettrain.compat.tensors import assign, to_numpy, wrap
+from fleettrain.core import seeding
+from fleettrain.core.loss import StepOutput
+from fleettrain.core.objective import Objective
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.log import say
-from fleettrain.objective import Objective, Outcome
+from fleettrain.strategies.static.compat import static_graph
+from fleettrain.strategies.static.compat.static_guards import buffers_kept, guarded, is_paddle
+from fleettrain.utils import tree
+from fleettrain.utils.log import say
 
 if TYPE_CHECKING:
-    from fleettrain.trainer.state import State
+    from fleettrain.core.state import State
 
 T = TypeVar("T")
 _KEPT = 32
@@ -106,7 +108,7 @@ class Trace:
             ):
                 self.borders.append(leaf.name)
 
-    def outcome(self, fetched: Iterable[np.ndarray]) -> Outcome:
+    def outcome(self, fetched: Iterable[np.ndarray]) -> StepOutput:
         """What a run gave, from the values of `fetch`."""
         values = map(wrap if self._on_cpu else paddle.to_tensor, fetched)
         return tree.map_leaves(

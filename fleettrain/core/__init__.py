@@ -1,0 +1,1 @@
+"""What all parts share: the run's state, the fields of a batch, the loss, weights and seeds."""

@@ -1,0 +1,135 @@
+"""What callbacks see of a run."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import paddle
+
+from fleettrain.distributed.group import Group
+from fleettrain.distributed.role import Role
+from fleettrain.errors import CheckpointError
+
+STOP = "stop"
+T = TypeVar("T")
+
+
+class Snapshot(NamedTuple):
+    """The whole of a run, filled on the main rank only.
+
+    `tree` is a copy, so it can be written while training goes on. `parts` reads live sparse tables
+    piece by piece, so it must be used up before any rank takes another step.
+    """
+
+    tree: Any
+    parts: Iterator[Any]
+
+
+class Runtime(Protocol):
+    """The part of the Trainer that carries out what a callback asks of the state."""
+
+    requested: set[str]
+
+    def metrics(self) -> dict[str, Any]: ...
+    def gradients(self) -> list[paddle.Tensor]: ...
+    def snapshot(self) -> Snapshot: ...
+    def restore(self, tree: Any, parts: Iterable[Any]) -> bool: ...
+
+
+class State:
+    """The one argument of every hook. It lives as long as its Trainer.
+
+    Steps and epochs count on through resumes and further calls of `fit`.
+
+    Attributes:
+        model, optimizer, callbacks: what the Trainer was given, or has made by default.
+        device: such as "cpu" or "gpu:0".
+        settings: the hyperparameters of this call of `fit`.
+        rank, world_size, is_main: this process's place in the job.
+        group: sums, gathers and broadcasts over the ranks. Call them on every rank.
+        step, epoch: the updates and the epochs that are done.
+        epoch_step, steps_per_epoch: the steps done in this epoch, and its length if that is known.
+        epochs: the value of `epoch` at which this call of `fit` ends, if it has one.
+        training: whether a forward pass now is for training, and not for evaluation.
+        loss, rows: of the last step, over all ranks.
+        backward_loss: in `on_backward_start`, the tensor to differentiate. It may be replaced.
+        skipped: whether the last step left the weights as they were.
+        history: the results of each epoch of this call of `fit`.
+        metric_names: the keys of `metrics` after an epoch. Append those that you add.
+        requests: what any rank asked for with `request`, before this boundary.
+        stopping: whether `fit` ends at this boundary.
+        exception: in `on_exception`, the error that is about to leave `fit`.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        model: paddle.nn.Layer,
+        optimizer: paddle.optimizer.Optimizer | None,
+        callbacks: Sequence[object],
+        role: Role,
+        device: str,
+    ) -> None:
+        self._runtime = runtime
+        self.model, self.callbacks, self.device = model, list(callbacks), device
+        self.optimizer: paddle.optimizer.Optimizer = optimizer
+        self.settings: dict[str, Any] = {}
+        self.rank, self.world_size, self.is_main = role.rank, role.world_size, role.rank == 0
+        self.group = Group()
+
+        self.step = self.epoch = self.epoch_step = 0
+        self.steps_per_epoch: int | None = None
+        self.epochs: int | None = None
+
+        self.training = self.skipped = self.stopping = False
+        self.loss, self.rows = float("nan"), 0
+        self.backward_loss: paddle.Tensor = None
+        self.history: list[dict[str, Any]] = []
+        self.metric_names: list[str] = []
+        self.requests: frozenset[str] = frozenset()
+        self.exception: BaseException | None = None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Exact results after an epoch or an evaluation; in between, this rank's running values.
+
+        Reading the running values waits for the device.
+        """
+        return self._runtime.metrics()
+
+    def request(self, name: str) -> None:
+        """Put `name` in every rank's `requests` at the next boundary. Safe in a signal handler."""
+        self._runtime.requested.add(name)
+
+    def stop(self) -> None:
+        """End `fit` on all ranks, before the next step."""
+        self.request(STOP)
+
+    def gradients(self) -> list[paddle.Tensor]:
+        """In `on_gradients`: the step's gradients, which may be changed in place."""
+        return self._runtime.gradients()
+
+    def skip_update(self) -> None:
+        """In `on_gradients`, on every rank: leave the weights and the learning rate as they are."""
+        self.skipped = True
+
+    def on_main(self, action: Callable[[], T]) -> T | None:
+        """On every rank: let the main one read or write files. If that fails, every rank raises."""
+        try:
+            result = action() if self.is_main else None
+        except Exception as error:
+            self.group.broadcast(str(error))
+            raise
+        if (failure := self.group.broadcast(None)) is not None:
+            raise CheckpointError(f"on rank 0: {failure}")
+        return result
+
+    def snapshot(self) -> Snapshot:
+        """In `on_boundary`, on every rank: all that is needed to resume from here."""
+        return self._runtime.snapshot()
+
+    def restore(self, tree: Any, parts: Iterable[Any] = ()) -> bool:
+        """In `on_restore`, on every rank: resume from the main rank's snapshot, if it has one.
+
+        Returns whether the run was restored.
+        """
+        return self._runtime.restore(tree, parts)

@@ -1,0 +1,1 @@
+"""Making Paddle fast on a CPU."""

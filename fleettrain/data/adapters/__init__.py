@@ -1,0 +1,1 @@
+"""Readers for data as scripts hold it: arrays, datasets, loaders and streams."""

@@ -1,0 +1,122 @@
+"""Images in one sub-folder per class."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fleettrain.data.images.reader import Images
+from fleettrain.errors import DataError, suggest
+from fleettrain.utils.log import say
+
+# The last few cannot be decoded. They count as images so that they fail, and do not go missing.
+_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
+)
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "_SUCCESS", "Thumbs.db"}
+_SPLITS = {"val", "valid", "validation", "test"}
+
+
+class ImageFolder(Images):
+    """The images under `root`. Without sub-folders they have no labels, and serve for `predict`.
+
+    Classes are numbered in the order of `classes`, or else of their sorted names. See
+    docs/images.md for the other options.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        size: int = 224,
+        *,
+        classes: Sequence[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.root = Path(root).expanduser().absolute()
+        entries = _entries(str(self.root))
+        folders = [entry for entry in entries if entry.is_dir()]
+        names = [folder.name for folder in folders]
+        if "train" in names and _SPLITS.intersection(names) and classes is None:
+            raise DataError(f"{root} holds splits, not classes. Give {self.root / 'train'}.")
+
+        paths, labels = [], []
+        ignored = [entry.path for entry in entries if not entry.is_dir()]
+        for label, folder in enumerate(folders):
+            for path in _files(folder.path, {os.path.realpath(self.root)}):
+                if _is_image(path):
+                    paths.append(path)
+                    labels.append(label)
+                else:
+                    ignored.append(path)
+        if not paths:
+            paths, ignored, names = list(filter(_is_image, ignored)), [], []
+        if not paths:
+            raise DataError(f"{root} has no images: no files named .jpg, .png or the like")
+        if ignored:
+            say(
+                f"ignoring {len(ignored)} files that are outside the class folders or not named "
+                f"like images, such as {ignored[0]}"
+            )
+
+        super().__init__(paths, labels or None, size, **options)
+        self._numbers = {name: number for number, name in enumerate(names)}
+        if classes is not None:
+            self._renumber({name: number for number, name in enumerate(classes)}, "`classes`")
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of their numbers."""
+        return sorted(self._numbers, key=self._numbers.__getitem__)
+
+    @property
+    def num_classes(self) -> int:
+        return max(self._numbers.values(), default=-1) + 1
+
+    def class_numbers(self) -> dict[str, int]:
+        return self._numbers
+
+    def follow(self, vocabulary: dict[str, Any]) -> None:
+        if "classes" in vocabulary:
+            self._renumber(vocabulary["classes"], "the training data")
+
+    def _renumber(self, numbers: dict[str, int], source: str) -> None:
+        if self.labelled:
+            labels = np.empty_like(self.labels)
+            start = len(os.path.join(self.root, ""))
+            for row, path in enumerate(self.paths):
+                name = path[start:].partition(os.sep)[0]
+                if name not in numbers:
+                    raise DataError(
+                        f"{self.root / name} is not a class of {source}. "
+                        f"{suggest(name, numbers)[:300]}"
+                    )
+                labels[row] = numbers[name]
+            self.labels = labels
+        self._numbers = numbers
+
+
+def _is_image(path: str) -> bool:
+    return path.lower().endswith(_EXTENSIONS)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            shown = [e for e in entries if not e.name.startswith(".") and e.name not in _CLUTTER]
+    except OSError as error:
+        raise DataError(f"{folder}: cannot list the folder: {error.strerror}") from None
+    return sorted(shown, key=lambda entry: os.fsencode(entry.name))  # the same in any locale
+
+
+def _files(folder: str, parents: set[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link that leads back up
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _files(entry.path, parents | {real})
+        else:
+            yield entry.path

@@ -1,0 +1,112 @@
+"""Images named in a text file, one `path label` a line."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fleettrain.data.files import BLANK, BOM, Paths, TextFile, find_files
+from fleettrain.data.images.reader import Images
+from fleettrain.errors import DataError
+
+MAX_LINE_BYTES = 8192
+MAX_LABEL = 2**31 - 1
+
+_SEPARATORS = b" \t,;"
+_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+_LABEL = re.compile(rb"([0-9]{1,10})(?:\.0*)?")
+_EXTENSION = re.compile(rb"\.[a-zA-Z][a-zA-Z0-9]{1,4}\Z")
+_HEADERS = {b"label", b"class", b"class_id", b"target", b"category"}
+_ROOT_PROBES = 1000
+
+
+class ImageList(Images):
+    """The images of one or more list files. A list of bare paths serves for `predict`.
+
+    Relative paths start from `root`. Left out, that is the list's folder or the list's path
+    without its extension, whichever holds the images. See docs/images.md for the other options.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        root: str | os.PathLike[str] | None = None,
+        size: int = 224,
+        **options: Any,
+    ) -> None:
+        paths: list[str] = []
+        labels: list[int] = []
+        for file in map(TextFile, find_files(path)):
+            names: list[str] = []
+            for offset, name, label in _entries(file):
+                if (paths or names) and (label is not None) != bool(labels):
+                    raise file.error(offset, "some lines have a label and others have none")
+                names.append(name)
+                if label is not None:
+                    labels.append(label)
+            if names:
+                folder = _find_root(file.path, names[:_ROOT_PROBES], root)
+                paths += [name if name.startswith("/") else f"{folder}/{name}" for name in names]
+        if not paths:
+            raise DataError(f"{path}: the list has no rows")
+        super().__init__(paths, labels or None, size, **options)
+
+    def class_numbers(self) -> dict[str, int]:
+        folders = (os.path.basename(os.path.dirname(path)) for path in self.paths)
+        pairs = set(zip(folders, self.labels.tolist(), strict=True))
+        by_folder = dict(pairs)
+        if len(by_folder) == len(pairs):
+            return by_folder
+        return {str(label): label for _, label in pairs}  # the list's folders mix classes
+
+
+def _lines(file: TextFile) -> Iterator[tuple[int, bytes]]:
+    with closing(file.blocks(1 << 20)) as blocks:
+        for offset, block in blocks:
+            for line in block.split(b"\n"):
+                if text := line.removeprefix(BOM).rstrip(BLANK).lstrip(b" \t"):
+                    yield offset, text
+                offset += len(line) + 1
+
+
+def _entries(file: TextFile) -> Iterator[tuple[int, str, int | None]]:
+    """Each line's offset, path and label."""
+    for number, (offset, line) in enumerate(_lines(file)):
+        if len(line) > MAX_LINE_BYTES or b"\0" in line or b"\r" in line:
+            raise file.error(offset, f"the line is longer than the limit of {MAX_LINE_BYTES} bytes")
+        cut = line.translate(_TO_SPACES).rfind(b" ") + 1
+        name, last = line[:cut].rstrip(_SEPARATORS), line[cut:].strip(b'"')
+        if name and (match := _LABEL.fullmatch(last)) and int(match[1]) <= MAX_LABEL:
+            label = int(match[1])
+        elif _EXTENSION.search(last):
+            name, label = line, None
+        elif number == 0 and last.lower() in _HEADERS and b"." not in name:
+            continue
+        else:
+            raise file.error(
+                offset,
+                f"expected a path and then a label from 0 to {MAX_LABEL}, "
+                f"but found {line[-200:].decode(errors='replace')!r}",
+            )
+        yield offset, os.fsdecode(name.strip(b'"').replace(b"\\", b"/")), label
+
+
+def _find_root(file: Path, names: list[str], root: str | os.PathLike[str] | None) -> Path:
+    if root is None:
+        roots = [file.parent, file.with_name(file.name.removesuffix(".gz")).with_suffix("")]
+    else:
+        roots = [Path(root).expanduser().absolute()]
+    for name in [name for name in names if not name.startswith("/")] or names:
+        found = [folder for folder in roots if os.path.isfile(folder / name)]
+        if len(found) == 2 and not os.path.samefile(found[0] / name, found[1] / name):
+            raise DataError(
+                f"{file}: {name} is in both {found[0]} and {found[1]}. Choose one with root=."
+            )
+        if found:
+            return found[0]
+    raise DataError(
+        f"{file}: the images, such as {names[0]!r}, are not in {' or '.join(map(str, roots))}. "
+        "Each line must be `path label`, with root= naming the folder that the paths start from."
+    )

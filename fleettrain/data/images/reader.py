@@ -1,0 +1,219 @@
+"""What the image readers share: batches of augmented images, decoded ahead on threads."""
+
+import inspect
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fleettrain.core import seeding
+from fleettrain.cpu.cores import own_cores
+from fleettrain.data.images import image_crops as crops
+from fleettrain.data.images.image_file import ImageFile
+from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
+from fleettrain.data.sampler import ShardSampler
+from fleettrain.errors import ConfigError, DataError
+from fleettrain.utils.log import say
+
+T = TypeVar("T")
+
+_MAX_THREADS = 16  # beyond this they only queue for the interpreter
+_ROWS_PER_TASK = 8
+_BATCHES_AHEAD = 2
+
+
+class Images(Reader):
+    """Image files and their labels. See docs/images.md for the options."""
+
+    def __init__(
+        self,
+        paths: list[str],
+        labels: Sequence[int] | None,
+        size: int,
+        *,
+        augment: bool = True,
+        flip: bool = True,
+        transform: Callable[..., Any] | None = None,
+        mean: Sequence[float] = crops.IMAGENET_MEAN,
+        std: Sequence[float] = crops.IMAGENET_STD,
+        skip_bad: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(size, int) or size < 1:
+            raise ConfigError(f"size must be the side of a square in pixels, not {size!r}")
+        if np.shape(mean) != (3,) or np.shape(std) != (3,) or min(std) <= 0 or max(mean) > 1:
+            raise ConfigError("mean and std take three numbers each, for RGB scaled to 0..1")
+        self.size, self.augment, self.flip, self.mean, self.std = size, augment, flip, mean, std
+        self.transform = transform
+        self.threads = threads or min(own_cores(), _MAX_THREADS)
+        self.paths = paths
+        self.labelled = labels is not None
+        self.labels = np.array(labels if labels is not None else [-1] * len(paths), np.int64)
+        self.skipped: dict[str, str] = {}
+        if skip_bad:
+            self._drop_bad_images()
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    def vocabulary(self) -> dict[str, Any]:
+        return {"classes": self.class_numbers()}
+
+    @abstractmethod
+    def class_numbers(self) -> dict[str, int]:
+        """The label that a folder of each name stands for."""
+
+    def count(self) -> int:
+        return len(self.paths)
+
+    def batches(self, plan: Plan) -> Generator[Batch, None, None]:
+        if plan.training and not self.labelled:
+            raise DataError(f"images such as {self.paths[0]} have no labels to train on")
+        shares = ShardSampler(len(self.paths), plan)
+        threaded = self.transform is None or _takes_rng(self.transform)
+        fill = self._fill_on_threads if threaded else self._fill_in_turn
+        with self._pool() as pool:
+            for rows, images in zip(shares, fill(pool, shares, plan), strict=True):
+                data = (images, self.labels[rows]) if self.labelled else (images,)
+                yield Batch(data, len(rows)) if len(rows) else EMPTY
+
+    @contextmanager
+    def _pool(self) -> Iterator[Executor]:
+        pool = ThreadPoolExecutor(self.threads, thread_name_prefix="fleettrain-images")
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _allocate(self, rows: np.ndarray) -> np.ndarray:
+        return np.empty((len(rows), 3, self.size, self.size), np.float32)
+
+    def _fill_on_threads(
+        self, pool: Executor, shares: ShardSampler, plan: Plan
+    ) -> Iterator[np.ndarray]:
+        def fill(rows: np.ndarray, images: np.ndarray) -> None:
+            for row, out in zip(rows.tolist(), images, strict=True):
+                if self.transform is None:
+                    rng = plan.rng(row) if plan.training and self.augment else None
+                    crops.normalise(self._standard(row, rng), self.mean, self.std, out)
+                else:
+                    self._transform(row, self._whole(row), out, rng=plan.rng(row))
+
+        def start(rows: np.ndarray) -> tuple[np.ndarray, list[Future[None]]]:
+            images = self._allocate(rows)
+            step = max(1, min(_ROWS_PER_TASK, len(rows) // self.threads))
+            parts = [slice(first, first + step) for first in range(0, len(rows), step)]
+            return images, [pool.submit(fill, rows[part], images[part]) for part in parts]
+
+        for images, tasks in _ahead(map(start, shares), _BATCHES_AHEAD):
+            for task in tasks:
+                task.result()
+            yield images
+
+    def _fill_in_turn(
+        self, pool: Executor, shares: ShardSampler, plan: Plan
+    ) -> Iterator[np.ndarray]:
+        """Only decode on threads: a transform's global generators cannot serve two rows at once."""
+        tasks = (pool.submit(self._whole, row) for row in chain.from_iterable(shares))
+        decoded = _ahead(tasks, 4 * self.threads)  # few, as these are full size
+        for rows in shares:
+            images = self._allocate(rows)
+            with seeding.generators_kept():
+                for row, out in zip(rows.tolist(), images, strict=True):
+                    seeding.seed_all(seeding.ROW, plan.seed, plan.epoch, row)
+                    self._transform(row, next(decoded).result(), out)
+            yield images
+
+    def _standard(self, row: int, rng: np.random.Generator | None) -> np.ndarray:
+        """The usual crop of one image: random with `rng`, and central without."""
+        with _reading(self.paths[row]):
+            image = ImageFile(self.paths[row])
+            small = min(self.size, image.height, image.width) <= crops.SMALL
+            if small or rng is None:
+                box = crops.centre_box(image.height, image.width, 1 if small else 224 / 256)
+            else:
+                box = crops.random_box(image.height, image.width, rng)
+            pixels = crops.resize(image.crop(box, self.size), self.size)
+        if rng is None:
+            return pixels
+        if small:
+            pixels = crops.random_shift(pixels, rng)
+        return crops.mirror(pixels) if self.flip and rng.random() < 0.5 else pixels
+
+    def _whole(self, row: int, at_least: int | None = None) -> np.ndarray:
+        with _reading(self.paths[row]):
+            image = ImageFile(self.paths[row])
+            return image.crop((0, 0, image.height, image.width), at_least)
+
+    def _transform(self, row: int, pixels: np.ndarray, out: np.ndarray, **extra: Any) -> None:
+        assert self.transform is not None
+        try:
+            result = np.asarray(self.transform(pixels, **extra))
+        except Exception as error:
+            raise DataError(f"{self.paths[row]}: the transform raised {error!r}") from error
+        if result.dtype == np.uint8 and result.shape[2:] == (3,) and result.size:
+            crops.normalise(crops.resize(result, self.size), self.mean, self.std, out)
+        elif result.dtype.kind == "f" and result.shape == out.shape:
+            out[...] = result
+        else:
+            raise DataError(
+                f"{self.paths[row]}: the transform gave {result.dtype} {list(result.shape)}. It "
+                f"must give uint8 [height, width, 3], or floats {list(out.shape)} to match `size`."
+            )
+
+    def _drop_bad_images(self) -> None:
+        """Check every image now, so that all ranks and epochs agree on what the rows are."""
+
+        def fault(row: int) -> str | None:
+            try:
+                self._whole(row, at_least=1)
+            except DataError as error:
+                return str(error)
+            return None
+
+        total = len(self.paths)
+        with self._pool() as pool:
+            tasks = (pool.submit(fault, row) for row in range(total))
+            faults = [task.result() for task in _ahead(tasks, 4 * self.threads)]
+        self.skipped = {path: why for path, why in zip(self.paths, faults, strict=True) if why}
+        good = [row for row in range(total) if faults[row] is None]
+        if self.skipped:
+            first = next(iter(self.skipped.values()))
+            if not good:
+                raise DataError(f"none of the {total} images can be read. The first is {first}")
+            say(f"skipping {total - len(good)} bad images of {total}. The first is {first}")
+        self.paths, self.labels = [self.paths[row] for row in good], self.labels[good]
+
+
+def _takes_rng(transform: Callable[..., Any]) -> bool:
+    try:
+        return "rng" in inspect.signature(transform).parameters
+    except ValueError:  # compiled functions, such as OpenCV's, have no signature
+        return False
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise nearly any type on damaged input
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{path}: cannot read the image: {cause}") from error
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yield `items`, having always taken `count` more, which starts the work behind them."""
+    items = iter(items)
+    waiting = deque(islice(items, count))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    yield from waiting

@@ -1,0 +1,50 @@
+"""The workers of a job, as they exchange small host-side values."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+
+class Group:
+    """A group of one, and the interface of larger ones.
+
+    Every worker must make the same calls in the same order. A call waits as long as the others are
+    alive, and raises `PeerError` when one is not. Values are trees of arrays and plain values.
+    """
+
+    rank = 0
+    size = 1
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Add up each value over the workers, in float64."""
+        return list(values)
+
+    def count(self, number: int, *flags: bool) -> list[int]:
+        """A quicker `sum`, for a whole number and some flags.
+
+        The number's total times `(size + 1) ** (len(flags) + 1)` must stay below 2**63.
+        This must not be a job's last call: worker 0 may exit before another has its answer.
+        """
+        return [number, *map(int, flags)]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, in rank order."""
+        return [value]
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """The value of worker `source`."""
+        return value
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def call(self, name: str) -> AbstractContextManager[None]:
+        """Surround one of the Trainer's methods, such as "fit", which every worker must call."""
+        return nullcontext()
+
+    def leave(self) -> None:
+        """Tell the others that this worker will make no more calls. Exiting does so too."""
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Mark code that may block on the other workers, so that a dead one cannot hang it."""
+        return nullcontext()

@@ -1,0 +1,1 @@
+"""Writing a model that runs without fleettrain."""

@@ -1,0 +1,1 @@
+"""Running a job's processes on this host."""

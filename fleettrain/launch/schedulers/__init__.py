@@ -1,0 +1,1 @@
+"""A job as a script or manifest for a cluster's scheduler."""

@@ -1,0 +1,1 @@
+"""The loss and the metrics over all rows and ranks."""

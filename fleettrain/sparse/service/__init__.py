@@ -1,0 +1,1 @@
+"""Tables that are sharded over servers, behind gRPC."""

@@ -1,0 +1,117 @@
+"""This process's part in a job with servers: serving, or one client for as long as it lives."""
+
+import itertools
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from fleettrain.compat.distributed import own_address
+from fleettrain.distributed.collective import join
+from fleettrain.distributed.group import Group
+from fleettrain.distributed.heartbeat import peer_timeout
+from fleettrain.distributed.joining import join_timeout, resolve
+from fleettrain.distributed.role import Role
+from fleettrain.distributed.secret import job_token
+from fleettrain.errors import PeerError
+from fleettrain.sparse.service.client import Client
+from fleettrain.sparse.service.remote import RemoteTable
+from fleettrain.sparse.service.server import Server
+from fleettrain.sparse.service.transport import Transport
+from fleettrain.sparse.table.table import Spec
+from fleettrain.utils.log import say
+
+_PATIENCE = 5  # seconds for the script to meet a failure, before the process is ended under it
+# With the patience, this is under the 30 s after which gloo aborts a backward pass, naming nobody.
+# It can be shorter than the heartbeat's, as gRPC's pings are answered while Python is busy.
+_PEER_TIMEOUT = 20
+
+
+def _transport(tls: str | os.PathLike[str] | None) -> Transport:
+    folder = tls or os.environ.get("FLEETTRAIN_TLS")
+    silence = peer_timeout(_PEER_TIMEOUT)
+    return Transport(job_token(), join_timeout(50), silence, Path(folder) if folder else None)
+
+
+def serve(role: Role, tls: str | os.PathLike[str] | None) -> NoReturn:
+    place = role.rank, len(role.servers)
+    server = Server(role.servers[role.rank], place, role.world_size, _transport(tls))
+    say(f"server {role.rank} of {len(role.servers)} at {server.address}")
+    # A scheduler signals every process at once, and the workers need their servers to save.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "dismissed", True))
+    server.wait()
+    sys.exit(0)
+
+
+class Connection:
+    """A worker's view of the job. Without dedicated servers, every worker also hosts a shard."""
+
+    def __init__(self, role: Role, device: str, tls: str | os.PathLike[str] | None) -> None:
+        transport = _transport(tls)
+        self.group, self._shard, servers = Group(), None, role.servers
+        self._keys, self._grace = itertools.count(), transport.grace
+        if not servers:
+            self.group = join(role, device)
+            own = f"{own_address(role, resolve(str(role.master)))}:0"
+            self._shard = Server(own, (role.rank, role.world_size), role.world_size, transport)
+            servers = tuple(self.group.gather(self._shard.address))
+        noun = "server" if role.servers else "worker"
+        self.client = Client(servers, role.rank, role.world_size, transport, noun)
+        threading.Thread(target=self._guard, name="fleettrain-job", daemon=True).start()
+        # Unlike `atexit`, this runs while a hosted shard's thread pool still takes work.
+        threading._register_atexit(self._leave, os.getpid())  # type: ignore[attr-defined]
+        self.client.join()
+        if role.servers:
+            self.group = join(replace(role, master=self._meet(role)), device)
+
+    def open(self, spec: Spec) -> RemoteTable:
+        """A new table. Workers open theirs in the same order, so a count can name them."""
+        return RemoteTable(self.client, str(next(self._keys)), spec)
+
+    def _meet(self, role: Role) -> str:
+        """Wait until every worker is there, and return the address where they form their group."""
+        offer = role.workers[0] if role.workers else None
+        if role.rank == 0 and offer is None:
+            with socket.create_server((own_address(role, resolve(role.servers[0])), 0)) as free:
+                offer = "{}:{}".format(*free.getsockname())
+        return self.client.ask({0: ("meet", offer)})[0]
+
+    def _guard(self) -> None:
+        """After a failure, end the process if it stays blocked elsewhere, as in a collective."""
+        self.client.ended.wait()
+        time.sleep(_PATIENCE)
+        if self.client.failure and not self.client.raised:
+            say(f"PeerError: {self.client.failure}")
+            os._exit(1)
+
+    def _leave(self, process: int) -> None:
+        if process != os.getpid():  # a forked DataLoader worker
+            return
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, PeerError):
+            # A collective cannot tell which peer it lost, but the servers soon will.
+            self.client.ended.wait(self._grace + 2)
+        if self.client.failure and self.client.failure not in str(error):
+            self.client.raised = True
+            say(f"PeerError: {self.client.failure}")
+        self.client.close(error and f"{type(error).__name__}: {error}")
+        if self._shard:
+            self.group.leave()
+            with suppress(PeerError):  # the others report it
+                self._shard.wait()
+
+
+_joined: list[Connection] = []
+
+
+def connect(role: Role, device: str, tls: str | os.PathLike[str] | None) -> Connection:
+    if not _joined:
+        _joined.append(Connection(role, device, tls))
+    return _joined[0]

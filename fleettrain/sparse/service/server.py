@@ -1,0 +1,162 @@
+"""A shard behind gRPC."""
+
+import hmac
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fleettrain.distributed.variables import host_of, port_of
+from fleettrain.errors import ConfigError, PeerError
+from fleettrain.sparse.service import wire
+from fleettrain.sparse.service.membership import Roster
+from fleettrain.sparse.service.shard import Shard
+from fleettrain.sparse.service.transport import ATTEND, CALL, LEAVE, TOKEN_KEY, Transport, grpc
+
+_OPERATIONS = {name: method for name, method in vars(Shard).items() if not name.startswith("_")}
+
+
+class Server(grpc.GenericRpcHandler):
+    """Serves shard `place[0]` of `place[1]` on `address` alone. Port 0 picks a free port."""
+
+    def __init__(
+        self, address: str, place: tuple[int, int], workers: int, transport: Transport
+    ) -> None:
+        host = host_of(address)
+        _await_name(host, transport.join_timeout)
+        self._layout, self._token = (*place, workers), transport.token.encode()
+        self._roster = Roster(workers, transport)
+        self._shard = Shard(self._roster)
+        self.dismissed = False  # whether to stop as soon as no worker is connected
+        self._handlers = {
+            ATTEND: grpc.unary_stream_rpc_method_handler(self._attend),
+            CALL: grpc.unary_unary_rpc_method_handler(self._call),
+            LEAVE: grpc.unary_unary_rpc_method_handler(self._leave),
+        }
+        # A worker needs a thread for its stream and one for its call, and as many for retries.
+        self._pool = ThreadPoolExecutor(4 * workers + 4, "fleettrain-server")
+        self._server = grpc.server(self._pool, [self], options=transport.options())
+        try:
+            self.address = f"{host}:{transport.listen(self._server, address)}"
+        except RuntimeError:
+            raise ConfigError(
+                f"Cannot serve on {address}: port {port_of(address)} is in use, the address is "
+                f"not this machine's{', or the TLS files are bad' if transport.tls else ''}."
+            ) from None
+        self._server.start()
+
+    def wait(self) -> None:
+        """Serve until every worker has left, or raise once one is lost."""
+        try:
+            while not self._roster.over.wait(0.2):
+                if self.dismissed and not any(seat.streams for seat in self._roster.seats):
+                    self._roster.fail("a signal ended it before its workers were done")
+                self._roster.check()
+            self._roster.check()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        if not self._roster.over.is_set():
+            self._roster.fail("it was stopped")
+        self._server.stop(grace=2).wait()
+        self._pool.shutdown()
+
+    def service(self, details: Any) -> Any:
+        token = dict(details.invocation_metadata).get(TOKEN_KEY, "")
+        if hmac.compare_digest(token.encode(errors="replace"), self._token):
+            return self._handlers.get(details.method)
+        # A streaming handler runs before any message is read, so a stranger's is never held.
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+        )
+
+    def _attend(self, request: bytes, context: Any) -> Iterator[bytes]:
+        """A stream that stays open as long as both ends live, and carries news of a failure."""
+        with _refusing(context):
+            rank, process, layout, known = wire.decode(request)
+            if layout != self._layout:
+                raise ValueError(
+                    "this is server {} of {} for {} workers, not {} of {} for {}".format(
+                        *self._layout, *layout
+                    )
+                )
+            if known and self._roster.seat(rank, process).process is None:
+                raise PeerError("it was restarted, and has lost its tables")
+            seat = self._roster.arrive(rank, str(process))
+        if not context.add_callback(lambda: self._roster.disconnect(seat)):
+            self._roster.disconnect(seat)
+        yield b""
+        with _refusing(context):
+            while context.is_active() and not self._roster.over.wait(0.5):
+                self._roster.check()
+            self._roster.check()
+
+    def _call(self, request: bytes, context: Any) -> bytes:
+        """Run a worker's operations once, however often it sends them."""
+        with _refusing(context):
+            rank, process, sequence, operations = wire.decode(request)
+            seat = self._roster.seat(rank, process)
+            if seat.process is None:
+                raise PeerError("it was restarted, and has lost its tables")
+            while not seat.busy.acquire(timeout=1):
+                if not context.is_active():
+                    return b""
+            try:
+                if sequence == seat.sequence + 1:
+                    seat.sequence, seat.reply = sequence, self._run(rank, operations)
+                elif sequence != seat.sequence:
+                    raise ValueError(f"request {sequence!r:.20} cannot follow {seat.sequence}")
+                return seat.reply
+            finally:
+                seat.busy.release()
+
+    def _leave(self, request: bytes, context: Any) -> bytes:
+        with _refusing(context):
+            self._roster.leave(*wire.decode(request))
+        return b""
+
+    def _run(self, rank: int, operations: Any) -> bytes:
+        """The reply is an error's text, or the last operation's result."""
+        result = None
+        try:
+            with self._roster.changed:
+                self._roster.check()
+                for name, *arguments in operations:
+                    result = _OPERATIONS[name](self._shard, rank, *arguments)
+            return wire.encode([None, result])
+        except MemoryError as error:
+            self._roster.fail(str(error) or "it ran out of memory")
+            raise PeerError(self._roster.failure) from None
+        except PeerError:
+            raise
+        except Exception as error:
+            return wire.encode([f"{error!r:.500}", None])
+
+
+@contextmanager
+def _refusing(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except PeerError as error:
+        context.abort(grpc.StatusCode.ABORTED, _details(error))
+    except (ValueError, TypeError, LookupError) as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, _details(error))
+
+
+def _details(error: Exception) -> str:
+    """They travel in a header of 8 KB at most, where each byte beyond ASCII takes three."""
+    return str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+
+
+def _await_name(host: str, timeout: float) -> None:
+    """A pod's own DNS name appears some seconds after the pod starts."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with suppress(socket.gaierror):
+            socket.getaddrinfo(host.strip("[]"), None)
+            return
+        time.sleep(0.5)
+    raise ConfigError(f"This server's own name, {host}, did not resolve within {timeout:g} s.")

@@ -1,0 +1,1 @@
+"""A table in one process: its rows, update rules and kernels."""

@@ -1,0 +1,240 @@
+"""A growing table of rows, found by 64-bit id."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.memory import Column, budget
+from fleettrain.sparse.table.rules import STATE, Rule
+
+CHUNK_BYTES = 16 << 20
+MAX_DIM = 1 << 16
+_MAX_ROWS = 2**31 - 1
+_INDEX_BYTES = 12  # for each row, at most
+_TABLES: "weakref.WeakSet[Table]" = weakref.WeakSet()
+
+
+class Spec(NamedTuple):
+    """What a table is, apart from its rows."""
+
+    dim: int
+    name: str = "embedding"
+    seed: int = 0
+    init_scale: float = 0.0
+    max_bytes: int | None = None  # in each process that holds a part of the table
+
+
+class Rows(NamedTuple):
+    """Some rows of a table, with all that it keeps about them."""
+
+    ids: np.ndarray  # int64 [n]
+    weights: np.ndarray  # float32 [n, dim]
+    state: np.ndarray  # float32 [n, k * dim]: the optimizer's k values for each weight
+    usage: np.ndarray  # uint32 [n, 2]: how many updates touched the row, and the last that did
+
+    def take(self, which: Any) -> "Rows":
+        return Rows(*(field[which] for field in self))
+
+
+def check(array: Any, dtype: type, *shape: int) -> None:
+    """The kernels trust their arguments, and these may come from a file or the network."""
+    if not isinstance(array, np.ndarray) or array.dtype != dtype or array.shape != shape:
+        found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array)
+        raise ValueError(f"expected an array of {np.dtype(dtype)} {shape}, not {found}")
+
+
+class Table:
+    """The rows that one process holds: a whole table, or a shard of one. Not thread-safe.
+
+    Reading never adds a row. Since a first value follows from the seed and the id, the row can
+    wait for its first update.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.configure(spec)
+        self.clear()
+        _TABLES.add(self)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy_of, (self.spec, self.slots, self.steps, list(self.chunks()))
+
+    def configure(self, spec: Spec) -> None:
+        if not 0 < spec.dim <= MAX_DIM or spec.dim != self.spec.dim:
+            raise ValueError(f"a row holds a fixed number of values, 1 to {MAX_DIM}: {spec.dim}")
+        if spec.max_bytes is not None and spec.max_bytes <= 0:
+            raise ValueError(f"max_bytes must be above zero, not {spec.max_bytes}")
+        self.spec = spec
+
+    def clear(self) -> None:
+        self._size = 0
+        self._index = kernels.new_index(0)
+        self._ids, self._usage = Column(1, np.int64), Column(2, np.uint32)
+        self._weights = Column(self.spec.dim, np.float32)
+        self.restart(0)
+
+    def empty(self) -> None:
+        """Drop every row, but keep their memory and the optimizer's place."""
+        self._size = 0
+        self._index.fill(-1)
+
+    def restart(self, slots: int, initial: Any = 0.0, steps: int = 0) -> None:
+        """Begin with a new optimizer, which keeps `slots` values for each weight."""
+        if not 0 <= slots <= 8 or not 0 <= steps < 2**32:
+            raise ValueError(f"no optimizer has {slots} values per weight after {steps} steps")
+        self._check_room(self._size, slots)
+        self.slots, self.steps = slots, steps
+        self._state = Column(slots * self.spec.dim, np.float32)
+        rows = self._rows()
+        rows.state[:] = initial
+        rows.usage[:, 1] = steps
+
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        return self._find(ids) >= 0
+
+    def read(self, ids: np.ndarray, training: bool = False) -> np.ndarray:
+        """The weights of `ids`. An id without a row gives zeros, or in training its first value."""
+        return self._gather(self._find(ids), ids, training)
+
+    def export(self, ids: np.ndarray, initial: Any = 0.0) -> Rows:
+        """The rows of `ids`, as training would find them."""
+        found = self._find(ids)
+        state = np.full((len(ids), self._state.width), initial, np.float32)
+        usage = np.zeros((len(ids), 2), np.uint32)
+        known, rows = found >= 0, self._rows()
+        state[known], usage[known] = rows.state[found[known]], rows.usage[found[known]]
+        return Rows(ids, self._gather(found, ids, True), state, usage)
+
+    def update(self, ids: np.ndarray, grads: np.ndarray, rule: Rule) -> None:
+        """Take one optimizer step. The ids are distinct."""
+        check(grads, np.float32, len(ids), self.spec.dim)
+        if len(STATE[rule.kind]) != self.slots:
+            raise ValueError(f"table {self.spec.name!r} was not prepared for {rule.kind}")
+        found = self._claim(ids, rule.initial)
+        rows = self._rows()
+        rule.apply(rows.weights, rows.state, found, grads, self.steps + 1)
+        self.steps += 1
+        kernels.touch(rows.usage, found, self.steps)
+
+    def update_with(
+        self, ids: np.ndarray, grads: np.ndarray, step: Callable[..., None], initial: Any
+    ) -> None:
+        """`update`, by a function that changes copies of the rows' weights and state in place."""
+        rows = self.export(ids, initial)
+        step(rows.weights, rows.state, grads)
+        self.steps += 1
+        kernels.touch(rows.usage, np.arange(len(ids)), self.steps)
+        self.write(rows)
+
+    def write(self, rows: Rows) -> None:
+        """Add or replace whole rows."""
+        self.check_rows(rows)
+        found = self._claim(rows.ids, 0.0)
+        for column, values in zip(self._rows()[1:], rows[1:], strict=True):
+            column[found] = values
+
+    def assign(self, ids: np.ndarray, weights: np.ndarray, initial: Any = 0.0) -> None:
+        """Set weights, and keep whatever optimizer state the rows have."""
+        check(weights, np.float32, len(ids), self.spec.dim)
+        found = self._claim(ids, initial)
+        self._rows().weights[found] = weights
+
+    def chunk(self, number: int) -> Rows:
+        """A copy of one run of rows, which is empty past the end."""
+        count = max(1, CHUNK_BYTES // self._row_bytes(self.slots))
+        part = self._rows().take(slice(number * count, (number + 1) * count))
+        return Rows(*(field.copy() for field in part))
+
+    def chunks(self) -> Iterator[Rows]:
+        number = 0
+        while len((rows := self.chunk(number)).ids):
+            yield rows
+            number += 1
+
+    def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
+        """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`."""
+        oldest = 0 if max_age is None else max(0, self.steps - max_age + 1)
+        kept = 0
+        for rows in self.chunks():
+            rows = rows.take((rows.usage[:, 0] >= min_count) & (rows.usage[:, 1] >= oldest))
+            for column, values in zip(self._rows(), rows, strict=True):
+                column[kept : kept + len(values)] = values
+            kept += len(rows.ids)
+        self._size = kept
+        self._reindex()
+
+    def check_rows(self, rows: Rows) -> None:
+        count = len(rows.ids)
+        check(rows.ids, np.int64, count)
+        check(rows.weights, np.float32, count, self.spec.dim)
+        check(rows.state, np.float32, count, self._state.width)
+        check(rows.usage, np.uint32, count, 2)
+
+    def _rows(self) -> Rows:
+        columns = (self._weights, self._state, self._usage)
+        return Rows(self._keys(), *(column.view(self._size) for column in columns))
+
+    def _keys(self) -> np.ndarray:
+        return self._ids.view(self._size).reshape(-1)
+
+    def _find(self, ids: np.ndarray) -> np.ndarray:
+        check(ids, np.int64, len(ids))
+        return kernels.find(self._index, self._keys(), np.ascontiguousarray(ids))
+
+    def _gather(self, found: np.ndarray, ids: np.ndarray, training: bool) -> np.ndarray:
+        weights, scale = self._weights.view(self._size), self.spec.init_scale * training
+        return kernels.gather(weights, found, np.ascontiguousarray(ids), self.spec.seed, scale)
+
+    def _claim(self, ids: np.ndarray, initial: Any) -> np.ndarray:
+        """The row of each id, after adding those that are missing."""
+        found = self._find(ids)
+        missing = np.flatnonzero(found < 0)
+        if len(missing):
+            new, inverse = kernels.distinct(ids[missing])
+            start = self._size
+            self._check_room(start + len(new), self.slots)
+            first = self._gather(np.full(len(new), -1), new, True)
+            self._size += len(new)
+            for column, values in zip(self._rows(), (new, first, initial, 0), strict=True):
+                column[start:] = values
+            if self._size * 3 > len(self._index) * 2:
+                self._reindex()
+            else:
+                kernels.link(self._index, self._keys(), start)
+            found[missing] = start + inverse
+        return found
+
+    def _reindex(self) -> None:
+        del self._index  # first, so that the old and the new never take memory together
+        self._index = kernels.new_index(self._size)
+        kernels.link(self._index, self._keys(), 0)
+
+    def _row_bytes(self, slots: int) -> int:
+        return 16 + _INDEX_BYTES + 4 * self.spec.dim * (1 + slots)
+
+    def _check_room(self, rows: int, slots: int) -> None:
+        others = sum(len(t) * t._row_bytes(t.slots) for t in list(_TABLES) if t is not self)
+        limit = self.spec.max_bytes or max(0, budget() - others)
+        if rows * self._row_bytes(slots) > limit or rows > _MAX_ROWS:
+            raise MemoryError(
+                f"table {self.spec.name!r} is full: {rows:,} rows of {self._row_bytes(slots)} "
+                f"bytes pass its limit of {limit:,} bytes or {_MAX_ROWS:,} rows in one process. "
+                "Add servers, drop rare or stale ids with prune(), or raise max_bytes."
+            )
+
+
+def copy_of(spec: Spec, *contents: Any) -> Table:
+    return fill(Table(spec), *contents)
+
+
+def fill(table: Any, slots: int, steps: int, chunks: Iterable[Rows]) -> Any:
+    table.restart(slots, steps=steps)
+    for rows in chunks:
+        table.write(rows)
+    return table

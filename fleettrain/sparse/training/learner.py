@@ -1,0 +1,116 @@
+"""One table and the optimizer that trains it."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer import LBFGS, Optimizer
+
+from fleettrain.compat.optimizer_settings import RowOptimizer, rule_settings
+from fleettrain.errors import ConfigError
+from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.rules import STATE, Rule
+from fleettrain.sparse.table.table import Table
+from fleettrain.sparse.training.adapter import EmbeddingAdapter
+from fleettrain.sparse.training.lookup import Lookup
+
+
+def rule_for(optimizer: Optimizer, group: dict[str, Any], parameter: paddle.Tensor) -> Rule:
+    """The rule by which a server does what `optimizer` would now do to `parameter`."""
+    settings = rule_settings(optimizer, group, parameter)
+    if settings is None:
+        raise ConfigError(
+            f"Servers cannot run {type(optimizer).__name__}, and this job keeps weights on them. "
+            "Use SGD, Momentum, Adagrad, Adam or AdamW, or train in one process."
+        )
+    return Rule(**settings)
+
+
+class Learner:
+    """Lives as long as its layer, so that another `fit` with the same optimizer carries on."""
+
+    def __init__(
+        self, lookup: Lookup, handle: paddle.Tensor, adapter: EmbeddingAdapter | None
+    ) -> None:
+        self.lookup, self.handle, self.adapter = lookup, handle, adapter
+        self.optimizer: Any = None
+        self.group: dict[str, Any] | None = None  # the optimizer's group that holds the table
+        self.borrowed: RowOptimizer | None = None  # for an optimizer that has no rule
+        self.state_names: tuple[str, ...] = ()
+        self.initial: Any = 0.0
+        self.joint = False  # whether a gradient is the sum over all workers
+        self._gradient: tuple[np.ndarray, np.ndarray] | None = None
+        self._staged = False
+
+    @property
+    def learning(self) -> bool:
+        return self.group is not None and not self.handle.stop_gradient
+
+    def adopt(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> bool:
+        """Return whether the optimizer is new to this table, which must then restart its state."""
+        group = next((g for g in groups if any(p is self.handle for p in g["params"])), None)
+        self.group = group
+        if optimizer is self.optimizer:
+            return False
+        self.borrowed, self.state_names, self.initial = None, (), 0.0
+        if group is not None:
+            local = isinstance(self.lookup.table, Table)
+            if local and rule_settings(optimizer, group, self.handle) is None:
+                self._borrow(optimizer, group)
+            else:
+                rule = rule_for(optimizer, group, self.handle)
+                self.state_names, self.initial = STATE[rule.kind], rule.initial
+        self.optimizer = optimizer
+        return True
+
+    def _borrow(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        if isinstance(optimizer, LBFGS) or hasattr(optimizer, "inner_optimizer"):
+            raise ConfigError(
+                f"{type(optimizer).__name__} needs whole parameters, so it cannot train the sparse "
+                f"table {self.lookup.table.spec.name!r}. Use an nn.Embedding with sparse=False."
+            )
+        self.borrowed = RowOptimizer(optimizer, group, self.handle, self.lookup.table.spec.dim)
+        self.state_names, self.initial = self.borrowed.names, self.borrowed.initial
+
+    def own_squared_norm(self) -> float:
+        """Of this worker's part of the gradient."""
+        return kernels.squared_norm(self._collect()[1])
+
+    def squared_norm(self) -> float:
+        if not self.joint:
+            return self.own_squared_norm()
+        self._stage()
+        return self.lookup.table.staged_norm()
+
+    def finish(self, scale: float | None, low: float = -np.inf, high: float = np.inf) -> None:
+        """End the step: apply the gradient, scaled and clipped, or without a scale discard it."""
+        rule = None
+        if self.adapter:
+            self.adapter.keep_changes()
+        if scale is not None and self.group is not None and not self.borrowed:
+            rule = rule_for(self.optimizer, self.group, self.handle)
+            own = rule.scale
+            rule = rule._replace(scale=scale * own, low=low * own, high=high * own)
+        if self.joint:
+            self._stage()
+            self.lookup.table.commit(rule)
+        elif rule:
+            self.lookup.table.update(*self._collect(), rule)
+        elif scale is not None and self.borrowed and len(ids := self._collect()[0]):
+            grads = (self._collect()[1] * np.float32(scale)).clip(low, high)
+            self.lookup.table.update_with(ids, grads, self.borrowed.step, self.initial)
+        if self.adapter and scale is not None:
+            self.adapter.stale = True
+        self.forget()
+
+    def forget(self) -> None:
+        self.lookup.gradients, self._gradient, self._staged = [], None, False
+
+    def _collect(self) -> tuple[np.ndarray, np.ndarray]:
+        self._gradient = self._gradient or self.lookup.take_gradient()
+        return self._gradient
+
+    def _stage(self) -> None:
+        if not self._staged:
+            self.lookup.table.send("stage", self._collect())
+            self._staged = True

@@ -1,0 +1,75 @@
+"""A table as a layer uses it: ids in, a tensor out, and the tensor's gradient back to the rows."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from fleettrain.compat.tensors import view, wrap
+from fleettrain.errors import ConfigError, DataError
+from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.table import Spec, Table
+
+
+def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
+    array = ids.numpy() if isinstance(ids, paddle.Tensor) else np.asarray(ids)
+    if array.dtype.kind not in "iu":
+        raise DataError(f"An embedding's {what} must be integers, not {array.dtype}.")
+    return array.astype(np.int64, copy=False)
+
+
+def to_device(array: np.ndarray) -> paddle.Tensor:
+    return wrap(array) if paddle.get_device() == "cpu" else paddle.to_tensor(array)
+
+
+class Lookup:
+    """The output is a leaf of Paddle's graph, whose gradient a hook sums by id."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.table: Any = Table(spec)  # or whatever a strategy puts in its place
+        #: The ids and gradient rows of each look-up since the last update. None outside `fit`.
+        self.gradients: list[tuple[np.ndarray, np.ndarray]] | None = None
+        self.frozen = False
+        self.filled = False  # whether `fit` or `load` has had the table
+
+    def __call__(
+        self,
+        ids: np.ndarray,
+        shape: tuple[int, ...],
+        training: bool,
+        *,
+        outputs: np.ndarray | None = None,
+        used: np.ndarray | None = None,
+        mean: bool = False,
+    ) -> paddle.Tensor:
+        """Add the row of each `used` id to its place in `outputs`, of which there are `shape`."""
+        count = int(np.prod(shape))
+        put = np.arange(count) if outputs is None else outputs
+        if used is not None:
+            ids, put = ids[used], put[used]
+        keys, take = kernels.distinct(np.ascontiguousarray(ids))
+        learning = training and self.gradients is not None and not self.frozen
+        pooled = kernels.add_rows(self.table.read(keys, learning), take, put, count)
+        if mean:
+            sizes = np.bincount(put, minlength=count).clip(1).astype(np.float32)[:, None]
+            pooled /= sizes
+        dim = pooled.shape[1]
+        output = to_device(pooled.reshape(*shape, dim))
+
+        def collect(gradient: paddle.Tensor) -> None:
+            if self.gradients is None:
+                raise ConfigError("A SparseEmbedding learns only inside Trainer.fit.")
+            rows: np.ndarray = np.ascontiguousarray(view(gradient), np.float32).reshape(count, dim)
+            rows = rows / sizes if mean else rows
+            self.gradients.append((keys, kernels.add_rows(rows, put, take, len(keys))))
+
+        if (training or self.gradients is not None) and not self.frozen:
+            output.stop_gradient = False
+            output.register_hook(collect)
+        return output
+
+    def take_gradient(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct ids since the last call, and the summed gradient of each."""
+        parts, self.gradients = self.gradients, []
+        nothing = np.empty(0, np.int64), np.empty((0, self.table.spec.dim), np.float32)
+        return kernels.merge(parts or [nothing])

@@ -1,0 +1,167 @@
+"""All the tables of a model, through a run."""
+
+import math
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.optimizer import Optimizer
+
+from fleettrain.compat.optimizer_settings import parameter_groups
+from fleettrain.compat.tensors import assign, gradient, squared_norm
+from fleettrain.distributed.group import Group
+from fleettrain.errors import ConfigError
+from fleettrain.sparse.table.table import Spec, Table, fill
+from fleettrain.sparse.training.adapter import EmbeddingAdapter
+from fleettrain.sparse.training.detect import TableLayer, sparse_layers
+from fleettrain.sparse.training.learner import Learner
+from fleettrain.sparse.training.lookup import to_device
+
+_LEARNERS: "weakref.WeakKeyDictionary[nn.Layer, Learner]" = weakref.WeakKeyDictionary()
+
+
+def _learner(model: nn.Layer, name: str, layer: nn.Layer) -> Learner:
+    if isinstance(layer, TableLayer):
+        return _LEARNERS.setdefault(layer, Learner(layer.lookup, layer.handle, None))
+    if layer not in _LEARNERS or _LEARNERS[layer].handle is not layer.weight:
+        adapter = EmbeddingAdapter(layer, name)
+        for other in model.sublayers(include_self=True):
+            own = other.parameters(include_sublayers=False)
+            if other is not layer and any(parameter is layer.weight for parameter in own):
+                adapter.refuse(f"shares its weight with a {type(other).__name__}")
+        _LEARNERS[layer] = Learner(adapter.lookup, layer.weight, adapter)
+    return _LEARNERS[layer]
+
+
+class Tables:
+    """Every worker calls every method. Where they share tables, the main worker makes the changes.
+
+    `open_remote` makes a table on the servers. Without it the tables stay in this process.
+    """
+
+    def __init__(
+        self, model: nn.Layer, seed: int, group: Group, open_remote: Callable[[Spec], Any] | None
+    ) -> None:
+        self._layers, self.group = sparse_layers(model), group
+        self.learners = {name: _learner(model, name, layer) for name, layer in self._layers.items()}
+        self.in_fit = False
+        self._norms: dict[Learner, tuple[paddle.Tensor, float]] = {}
+        for name, learner in self.learners.items():
+            table = learner.lookup.table
+            own_seed = zlib.crc32(name.encode()) + (seed % 2**31 << 32)
+            table.configure(table.spec._replace(name=name or "embedding", seed=own_seed))
+            if open_remote and isinstance(table, Table):
+                learner.lookup.table = open_remote(table.spec)
+                if group.rank == 0:
+                    fill(learner.lookup.table, table.slots, table.steps, table.chunks())
+        group.barrier()
+
+    @contextmanager
+    def training(self, optimizer: Optimizer, joint: bool) -> Iterator[None]:
+        """With `joint`, each update waits for the gradients of all workers."""
+        main = self.group.rank == 0
+        with ExitStack() as stack:
+            stack.callback(self._release)
+            self.group.barrier()
+            self._parameter_groups = parameter_groups(optimizer)
+            for name, learner in self.learners.items():
+                layer, table = self._layers[name], learner.lookup.table
+                if learner.adopt(optimizer, self._parameter_groups) and main:
+                    table.restart(len(learner.state_names), learner.initial)
+                if learner.adapter:
+                    learner.adapter.upload(learner.initial, send=main)
+                    stack.enter_context(learner.adapter.installed(layer))
+                else:
+                    layer.check_filled()
+                    learner.lookup.filled = True
+                    assign(learner.handle, np.ones(1, np.float32))
+                learner.joint = joint
+            self.in_fit = True
+            self.group.barrier()
+            self.begin_step()
+            yield
+
+    def _release(self) -> None:
+        self.in_fit = False
+        for learner in self.learners.values():
+            learner.lookup.gradients, learner.lookup.frozen = None, False
+
+    def begin_step(self) -> None:
+        self._norms = {}
+        for learner in self.learners.values():
+            learner.forget()
+            learner.lookup.frozen = not learner.learning
+
+    def check_gradients(self) -> None:
+        for learner in self.learners.values():
+            if learner.adapter:
+                learner.adapter.check_gradient()
+
+    def gradients_are_finite(self) -> bool:
+        learners = [learner for learner in self.learners.values() if not learner.lookup.frozen]
+        return all(math.isfinite(learner.own_squared_norm()) for learner in learners)
+
+    def norms(self, factor: float) -> list[paddle.Tensor]:
+        """The norm of each table's gradient times `factor`. Scaling one scales that gradient."""
+        for learner in self.learners.values():
+            if learner not in self._norms and not learner.lookup.frozen:
+                norm = math.sqrt(learner.squared_norm())
+                self._norms[learner] = to_device(np.array([norm * factor], np.float32)), norm
+        return [tensor for tensor, _ in self._norms.values()]
+
+    def update(self, factor: float) -> None:
+        """Apply the gradients times `factor`. Call it before the dense update, for the clip."""
+        learners = [learner for learner in self.learners.values() if not learner.lookup.frozen]
+        scales = dict.fromkeys(learners, factor)
+        for learner, (tensor, norm) in self._norms.items():
+            # Dividing in float32 too keeps the scale exact where a callback changed nothing.
+            before = float(np.float32(norm * factor))
+            scales[learner] *= tensor.item() / before if before else 1.0
+        for group in self._parameter_groups:
+            self._clip_and_apply(group, {e: s for e, s in scales.items() if e.group is group})
+        self._norms = {}
+
+    @paddle.no_grad()
+    def _clip_and_apply(self, group: dict[str, Any], scales: dict[Learner, float]) -> None:
+        clip = group["grad_clip"]
+        clipped = [each for each in scales if clip and getattr(each.handle, "need_clip", True)]
+        bounds: tuple[float, ...] = ()
+        if isinstance(clip, nn.ClipGradByValue):
+            bounds = clip.min, clip.max
+        elif isinstance(clip, nn.ClipGradByNorm):
+            for each in clipped:
+                norm = abs(scales[each]) * math.sqrt(each.squared_norm())
+                scales[each] *= clip.clip_norm / max(norm, clip.clip_norm)
+        elif isinstance(clip, nn.ClipGradByGlobalNorm) and clipped:
+            found = (gradient(p) for p in group["params"] if getattr(p, "need_clip", True))
+            dense = [tensor for tensor in found if tensor is not None]
+            squares = squared_norm(dense)
+            squares += sum(scales[each] ** 2 * each.squared_norm() for each in clipped)
+            shrink = clip.clip_norm / max(math.sqrt(squares), clip.clip_norm)
+            # After this, the optimizer's own clip of the dense gradients has nothing left to do.
+            for tensor in dense if shrink < 1 else ():
+                tensor.scale_(shrink)
+            scales.update({each: scales[each] * shrink for each in clipped})
+        elif clipped:
+            raise ConfigError(
+                f"{type(clip).__name__} cannot clip a sparse table. Use ClipGradByValue, "
+                "ClipGradByNorm or ClipGradByGlobalNorm."
+            )
+        for each, scale in scales.items():
+            each.finish(scale, *(bounds if each in clipped else ()))
+
+    def discard(self) -> None:
+        for learner in self.learners.values():
+            if not learner.lookup.frozen:
+                learner.finish(None)
+        self._norms = {}
+
+    def sync_weights(self) -> None:
+        for learner in self.learners.values():
+            if learner.adapter:
+                learner.adapter.sync_weights()

@@ -1,0 +1,3 @@
+"""What scripts pass as `strategy=`."""
+
+from fleettrain.strategies.engine import Strategy as Strategy

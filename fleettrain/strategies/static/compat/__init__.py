@@ -1,0 +1,1 @@
+"""The workarounds and private Paddle names that only the static graph needs."""
