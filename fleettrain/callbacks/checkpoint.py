@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fleettrain.callbacks import signals
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.options import check_positive, direction
 from fleettrain.compat.tensors import to_numpy
 from fleettrain.errors import NonFiniteError, check_counts
 from fleettrain.storage.folder import Location
 from fleettrain.storage.series import Score, Series
+from fleettrain.utils import signals
 from fleettrain.utils import tree as trees
 from fleettrain.utils.log import say
 

@@ -11,13 +11,13 @@ import paddle
 
 from fleettrain.data.plan import Batch
 from fleettrain.distributed.role import Role
-from fleettrain.sparse.service.interrupts import uninterrupted
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.sparse.training.parts import load_parts, parts_of
 from fleettrain.sparse.training.tables import Tables
 from fleettrain.strategies.engine import Record, StepLoss
 from fleettrain.strategies.local import Local
 from fleettrain.utils.log import say
+from fleettrain.utils.signals import uninterrupted
 
 if TYPE_CHECKING:
     from fleettrain.core.state import State

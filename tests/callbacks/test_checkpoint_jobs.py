@@ -12,9 +12,10 @@ import numpy as np
 import paddle
 import pytest
 
-from fleettrain.callbacks import Checkpoint, signals
+from fleettrain.callbacks import Checkpoint
 from fleettrain.errors import CheckpointError
 from fleettrain.storage import Series
+from fleettrain.utils import signals
 from tests import jobs
 from tests.callbacks import kill_and_resume, runs
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fleettrain import Trainer
-from fleettrain.sparse.service.interrupts import uninterrupted
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.table.table import Spec
+from fleettrain.utils.signals import uninterrupted
 from tests import jobs
 from tests.sparse.service import connected, serving
 from tests.sparse.towers import Towers, rows

@@ -10,8 +10,8 @@ from typing import Any
 from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import PeerError
 from fleettrain.sparse.service import wire
-from fleettrain.sparse.service.interrupts import uninterrupted
 from fleettrain.sparse.service.transport import ATTEND, CALL, LEAVE, TOKEN_KEY, Transport, grpc
+from fleettrain.utils.signals import uninterrupted
 
 Operation = tuple[Any, ...]  # the name of a method of `Shard`, then its arguments
 _PASSING = (
