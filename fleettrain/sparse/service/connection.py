@@ -75,6 +75,26 @@ class Connection:
         """A new table. Workers open theirs in the same order, so a count can name them."""
         return RemoteTable(self.client, str(next(self._keys)), spec)
 
+    @property
+    def shards(self) -> int:
+        """How many servers, or workers, hold a part of each table."""
+        return self.client.size
+
+    def flush(self) -> None:
+        """Send the updates that are queued."""
+        self.client.flush()
+
+    def agree(self, boundary: int, has_data: bool, requests: set[str]) -> tuple[bool, list[str]]:
+        """Pass a boundary between steps, counted from 1, without waiting for slower workers.
+
+        Returns whether any worker has data there, and what all workers are asked to do there.
+        """
+        return self.client.ask({0: ("agree", boundary, has_data, sorted(requests))})[0]
+
+    def reschedule(self) -> None:
+        """On one worker, before any calls `agree`: count the boundaries from 1 again."""
+        self.client.ask({0: ("reschedule",)})
+
     def _meet(self, role: Role) -> str:
         """Wait until every worker is there, and return the address where they form their group."""
         offer = role.workers[0] if role.workers else None

@@ -67,6 +67,8 @@ def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
         if learner.adapter and tables.in_fit:
             learner.adapter.upload(learner.initial, send=main and name not in loading)
     tables.group.barrier()
+    for cache in tables.caches:
+        cache.reset()
 
 
 def _write(learner: Learner, state_names: list[str], rows: Rows) -> None:

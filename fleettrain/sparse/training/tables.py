@@ -3,7 +3,7 @@
 import math
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -47,10 +47,20 @@ class Tables:
     def __init__(
         self, model: nn.Layer, seed: int, group: Group, open_remote: Callable[[Spec], Any] | None
     ) -> None:
-        self._layers, self.group = sparse_layers(model), group
-        self.learners = {name: _learner(model, name, layer) for name, layer in self._layers.items()}
+        self._model, self._seed, self.group, self._open_remote = model, seed, group, open_remote
+        self.learners: dict[str, Learner] = {}
         self.in_fit = False
+        self.caches: list[Any] = []
         self._norms: dict[Learner, tuple[paddle.Tensor, float]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take up the table layers that the model has now."""
+        model, seed, group, open_remote = self._model, self._seed, self.group, self._open_remote
+        self._layers, before = sparse_layers(model), self.learners
+        self.learners = {name: _learner(model, name, layer) for name, layer in self._layers.items()}
+        if self.learners == before:
+            return
         for name, learner in self.learners.items():
             table = learner.lookup.table
             own_seed = zlib.crc32(name.encode()) + (seed % 2**31 << 32)
@@ -62,8 +72,9 @@ class Tables:
         group.barrier()
 
     @contextmanager
-    def training(self, optimizer: Optimizer, joint: bool) -> Iterator[None]:
+    def training(self, optimizers: Optimizer | Sequence[Optimizer], joint: bool) -> Iterator[None]:
         """With `joint`, each update waits for the gradients of all workers."""
+        (optimizer,) = optimizers if isinstance(optimizers, Sequence) else [optimizers]
         main = self.group.rank == 0
         with ExitStack() as stack:
             stack.callback(self._release)
@@ -85,6 +96,42 @@ class Tables:
             self.group.barrier()
             self.begin_step()
             yield
+
+    @contextmanager
+    def cached(self) -> Iterator[None]:
+        """Inside `training`: train copies of the servers' rows, until each `exchange`."""
+        from fleettrain.sparse.training.cache import Cache
+
+        learners = list(self.learners.values())
+        self.caches = [Cache(each.lookup.table, each.initial) for each in learners]
+        for learner, cache in zip(learners, self.caches, strict=True):
+            learner.lookup.table = cache
+        try:
+            yield
+        finally:
+            for learner, cache in zip(learners, self.caches, strict=True):
+                learner.lookup.table = cache.remote
+            self.caches = []
+
+    def exchange(self) -> None:
+        """Queue for the servers what the cached rows have learned, and forget those rows."""
+        for cache in self.caches:
+            cache.exchange()
+
+    def dense(self, parameters: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+        """Those of `parameters` that do not stand for a table."""
+        handles = {id(learner.handle) for learner in self.learners.values()}
+        return [parameter for parameter in parameters if id(parameter) not in handles]
+
+    def has_rows(self) -> bool:
+        """Whether any table has a row."""
+        return any(len(learner.lookup.table) for learner in self.learners.values())
+
+    def mark_stale(self) -> None:
+        """Note that other workers have changed the tables, so that `sync_weights` reads them."""
+        for learner in self.learners.values():
+            if learner.adapter:
+                learner.adapter.stale = True
 
     def _release(self) -> None:
         self.in_fit = False
