@@ -4,7 +4,9 @@ import sys
 
 from tqdm import tqdm
 
+from fleettrain.utils.redact import redact
+
 
 def say(message: str) -> None:
-    """Print one line to standard error without tearing a progress bar."""
-    tqdm.write(f"fleettrain: {message}", file=sys.stderr)
+    """Print one line to standard error, without secrets and without tearing a progress bar."""
+    tqdm.write(f"fleettrain: {redact(message)}", file=sys.stderr)
