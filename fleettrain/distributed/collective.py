@@ -14,6 +14,7 @@ from fleettrain.compat.tensors import wrap
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.heartbeat import Heartbeat
 from fleettrain.distributed.joining import await_ranks, resolve
+from fleettrain.distributed.network import on_one_host
 from fleettrain.distributed.role import Role
 from fleettrain.errors import PeerError
 from fleettrain.utils import tree
@@ -28,6 +29,7 @@ class CollectiveGroup(Group):
         self._store = await_ranks(role, master)
         self._gloo = start_collectives(role, master, device)
         self._heartbeat = Heartbeat(Counters(master), self.rank, self.size)
+        self.one_host = on_one_host(role)
         self._meetings = 0
         self._added = [0, 0]  # this rank's present part of each counter
 

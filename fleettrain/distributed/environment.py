@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.slurm import slurm_role
-from fleettrain.distributed.variables import Variables, host_of, machine_of, port_of
+from fleettrain.distributed.variables import Variables, canonical_host, host_of, port_of
 from fleettrain.errors import ConfigError
 
 _RANK = "PADDLE_TRAINER_ID"
@@ -41,12 +41,12 @@ def _placed(role: Role, env: Variables, local_rank_name: str, local_size_name: s
     """Fill in the place on this host: as the launcher states it, or else from the addresses."""
     own = role.servers if role.kind == "server" else role.workers
     if own:
-        here = machine_of(own[role.rank])
-        rank = sum(machine_of(a) == here for a in role.workers[: role.rank])
-        size = sum(machine_of(a) == here for a in role.workers + role.servers)
+        here = canonical_host(own[role.rank])
+        rank = sum(canonical_host(a) == here for a in role.workers[: role.rank])
+        size = sum(canonical_host(a) == here for a in role.workers + role.servers)
     else:
         rank, size = 0, 1
-    if not role.workers and machine_of(role.master or role.servers[0]) == "localhost":
+    if not role.workers and canonical_host(role.master or role.servers[0]) == "localhost":
         rank, size = role.rank, role.world_size + len(role.servers)
     rank = env.number(local_rank_name, rank) if role.kind == "worker" else 0
     size = env.number(local_size_name, max(size, rank + 1), least=1)

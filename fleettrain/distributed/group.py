@@ -14,6 +14,7 @@ class Group:
 
     rank = 0
     size = 1
+    one_host = True  # whether all workers share this host
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Add up each value over the workers, in float64."""

@@ -21,10 +21,15 @@ def port_of(address: str) -> int:
     return int(address.rpartition(":")[2])
 
 
-def machine_of(address: str) -> str:
+def canonical_host(address: str) -> str:
     """The host, under one name for all loopback addresses."""
     host = host_of(address).lower()
     return "localhost" if host.startswith("127.") or host == "[::1]" else host
+
+
+def is_loopback(address: str) -> bool:
+    """Whether `host:port` is written so that no other host could mean this one by it."""
+    return canonical_host(address) == "localhost"
 
 
 class Variables:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fleettrain.distributed.variables import is_address, machine_of
+from fleettrain.distributed.variables import canonical_host, is_address
 from fleettrain.errors import ConfigError
 from fleettrain.launch.settings import Settings
 
@@ -116,7 +116,7 @@ def _endpoints(settings: Settings) -> tuple[str, ...]:
     # Paddle splits addresses at the colon, so IPv6 literals cannot work.
     if not all(is_address(endpoint) and endpoint[0] != "[" for endpoint in endpoints):
         raise settings.error("endpoints", "host:port,host:port with names or IPv4 addresses")
-    if len({machine_of(endpoint) == "localhost" for endpoint in endpoints}) > 1:
+    if len({canonical_host(endpoint) == "localhost" for endpoint in endpoints}) > 1:
         raise settings.error("endpoints", "addresses that the other hosts can reach")
     return endpoints
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from fleettrain.distributed.variables import host_of, machine_of, port_of
+from fleettrain.distributed.variables import canonical_host, host_of, port_of
 from fleettrain.errors import ConfigError
 from fleettrain.launch.job import Job
 
@@ -84,7 +84,7 @@ def assign_addresses(slots: Sequence[Slot], endpoints: Sequence[str]) -> list[st
     for node in [0, *(slot.node for slot in slots)]:
         ports[node] += 1
         addresses.append(f"{host_of(endpoints[node])}:{ports[node]}")
-    used = [(machine_of(address), port_of(address)) for address in [*endpoints, *addresses]]
+    used = [(canonical_host(address), port_of(address)) for address in [*endpoints, *addresses]]
     if len(set(used)) < len(used) or max(ports) > 65535:
         raise ConfigError(
             "endpoints: each needs the ports above its own, one for each process and one more. "
