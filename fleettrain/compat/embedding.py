@@ -1,11 +1,13 @@
-"""The insides of `nn.Embedding`, which has no public way to read its settings or to stand aside."""
+"""The insides of `nn.Embedding` and of initializers, which have no public way to be read."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
+from paddle.nn import initializer as initializers
 
 
 def is_sparse_embedding(layer: nn.Layer) -> bool:
@@ -19,6 +21,32 @@ def padding_of(layer: nn.Embedding) -> int | None:
 def special_options(layer: nn.Embedding) -> list[str]:
     """The options, new in Paddle 3, that make a look-up more than a look-up."""
     return [name for name in ("max_norm", "scale_grad_by_freq") if getattr(layer, f"_{name}", None)]
+
+
+def split_initializer(weight_attr: object) -> tuple[paddle.ParamAttr, object]:
+    """`weight_attr`, in any form that layers take, made to give zeros; and its own initializer."""
+    attr = copy.copy(paddle.ParamAttr._to_attr(weight_attr))
+    own, attr.initializer = attr.initializer, initializers.Constant(0)
+    return attr, own
+
+
+def distribution_of(initializer: object) -> dict[str, float] | None:
+    """The fields of a `Distribution` that draws as `initializer` does. None if there is none."""
+    if isinstance(initializer, initializers.Constant):
+        return {"low": initializer._value, "high": initializer._value}
+    if isinstance(initializer, initializers.Uniform):
+        return {"low": initializer._low, "high": initializer._high}
+    if not isinstance(initializer, (initializers.Normal, initializers.TruncatedNormal)):
+        return None
+    mean, std = initializer._mean, initializer._std_dev
+    if std == 0:
+        return {"low": mean, "high": mean}
+    if isinstance(initializer, initializers.Normal):
+        return {"mean": mean, "std": std}
+    # Paddle 2.6 cuts at two deviations, and Paddle 3 at the values `a` and `b`.
+    low = getattr(initializer, "_a", mean - 2 * std)
+    high = getattr(initializer, "_b", mean + 2 * std)
+    return {"mean": mean, "std": std, "low": low, "high": high}
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """An embedding for any 64-bit id."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import paddle
+from paddle.nn.initializer import Initializer
 
+from fleettrain.compat.embedding import distribution_of, split_initializer
 from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError, DataError, suggest
+from fleettrain.sparse.table.distribution import Distribution
 from fleettrain.sparse.table.table import Spec
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.sparse.training.lookup import Lookup, as_ids
@@ -15,44 +18,65 @@ _POOLINGS = ("sum", "mean")
 
 
 class SparseEmbedding(TableLayer):
-    """An embedding that needs no vocabulary: it gains a row for each id that training sees.
+    """An embedding that needs no vocabulary: it gains a row for each 64-bit id that training sees.
 
-    Ids of any shape give `[*shape, dim]`. A `Ragged` is pooled by slot into
-    `[*lengths.shape, dim]`. Outside training, an id without a row gives zeros.
+    The rows live in this process, sharded over the workers or on servers, as the launch decides.
+    They learn inside `Trainer.fit`, from the optimizer that holds the layer's `parameters()`.
+    `state_dict()` does not hold them: use the Trainer's `save`, `load` and `export`.
 
     Args:
-        dim: the length of a row.
+        dim: the length of a row, up to 65,536.
         pooling: "sum" or "mean", over the ids of a ragged slot. An empty slot gives zeros.
         per_slot: whether equal ids in different slots (the last axis) get different rows.
         padding_idx: an id that gives zeros, gets no row and does not count towards a mean.
-        init_scale: first values are uniform within this distance of zero.
+        init_scale: first values are uniform within this distance of zero: 0.01, if `weight_attr`
+            has no initializer. They follow from the Trainer's seed, the layer's name and the id.
         max_bytes: the most that one process may hold of the table. By default, the tables of a
-            process share 80% of the machine's memory.
-        weight_attr: a `ParamAttr` with the table's learning-rate factor or regularizer.
+            process share 80% of the host's memory.
+        weight_attr: a `ParamAttr` with the table's learning-rate factor, regularizer, `trainable`
+            or initializer: `Constant`, `Uniform`, `Normal` or `TruncatedNormal`.
+
+    Example:
+        >>> model = paddle.nn.Sequential(SparseEmbedding(8), paddle.nn.Linear(8, 2))
+        >>> users, labels = np.array([7, 10**15, 7]), np.array([0, 1, 0])
+        >>> history = Trainer(model, progress=False).fit((users, labels))
+        >>> model[0].num_rows
+        2
     """
 
     def __init__(
         self,
         dim: int,
         *,
-        pooling: str = "sum",
+        pooling: Literal["sum", "mean"] = "sum",
         per_slot: bool = False,
         padding_idx: int | None = None,
-        init_scale: float = 0.01,
+        init_scale: float | None = None,
         max_bytes: int | None = None,
-        weight_attr: paddle.ParamAttr | None = None,
+        weight_attr: paddle.ParamAttr | Initializer | None = None,
     ) -> None:
         super().__init__()
         if pooling not in _POOLINGS:
             raise ConfigError(f"Unknown pooling {pooling!r}. {suggest(pooling, _POOLINGS)}")
+        if weight_attr is False:
+            raise ConfigError(
+                "A table has weights. To freeze them, use ParamAttr(trainable=False)."
+            )
         self.dim, self.pooling, self.per_slot = dim, pooling, per_slot
         self.padding_idx = None if padding_idx is None else int(as_ids(padding_idx))
-        limit = None if max_bytes is None else int(max_bytes)
-        self.lookup = Lookup(Spec(int(dim), init_scale=float(init_scale), max_bytes=limit))
-        zero = paddle.nn.initializer.Constant(0)
-        self.handle = self.create_parameter([1], weight_attr, "float32", default_initializer=zero)
+        attr, initializer = split_initializer(weight_attr)
+        spec = Spec(int(dim), max_bytes=None if max_bytes is None else int(max_bytes))
+        self.lookup = Lookup(_with_first_values(spec, init_scale, initializer))
+        self.handle = self.create_parameter([1], attr, "float32")
+        self.built_frozen = not attr.trainable
 
-    def forward(self, ids: Any) -> paddle.Tensor:
+    def forward(self, ids: paddle.Tensor | np.ndarray | Ragged) -> paddle.Tensor:
+        """The rows of `ids`. Outside training, an id without a row gives zeros.
+
+        Args:
+            ids: integers of any shape, which give `[*shape, dim]`; or a `Ragged`, which is pooled
+                by slot into `[*lengths.shape, dim]`.
+        """
         self.check_filled()
         outputs = None
         if isinstance(ids, Ragged):
@@ -70,6 +94,15 @@ class SparseEmbedding(TableLayer):
         mean = outputs is not None and self.pooling == "mean"
         return self.lookup(flat, shape, self.training, outputs=outputs, used=used, mean=mean)
 
+    def settings(self) -> dict[str, Any]:
+        """The arguments that decide what a row means. A save records them, and a load checks."""
+        return {
+            "dim": int(self.dim),
+            "pooling": self.pooling,
+            "per_slot": bool(self.per_slot),
+            "padding_idx": self.padding_idx,
+        }
+
     @staticmethod
     def salts(slots: int) -> np.ndarray:
         """With `per_slot`, the table knows an id of slot `s` as `id ^ salts(slots)[s]`."""
@@ -77,10 +110,16 @@ class SparseEmbedding(TableLayer):
 
     @property
     def num_rows(self) -> int:
+        """How many ids have a row, over all shards."""
         return len(self.lookup.table)
 
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """The whole table, gathered in this process: its ids in ascending order, and weights."""
+        """The whole table, gathered in this process.
+
+        Returns:
+            The ids as int64 `[n]`, in ascending order, and their weights as float32 `[n, dim]`.
+            With `per_slot` the ids are salted: see `salts`.
+        """
         parts = [(np.empty(0, np.int64), np.empty((0, self.dim), np.float32))]
         parts += [(rows.ids, rows.weights) for rows in self.lookup.table.chunks()]
         ids, weights = map(np.concatenate, zip(*parts, strict=True))
@@ -88,11 +127,33 @@ class SparseEmbedding(TableLayer):
         return ids[order], weights[order]
 
     def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
-        """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`.
+        """Drop the rows of rare and stale ids. In a job, call it on every worker at the same step.
 
-        In a job, call it on every worker at the same step.
+        Counts and ages last through every `fit`, `save`, `load` and change of optimizer.
+
+        Args:
+            min_count: drop a row that fewer updates than this have touched.
+            max_age: drop a row that none of the table's last `max_age` updates has touched.
         """
         self.lookup.table.prune(min_count, max_age)
 
     def extra_repr(self) -> str:
+        """What `print(model)` shows of this layer."""
         return f"{self.dim}, pooling={self.pooling!r}"
+
+
+def _with_first_values(spec: Spec, init_scale: float | None, initializer: object) -> Spec:
+    if initializer is None:
+        return spec._replace(init_scale=0.01 if init_scale is None else float(init_scale))
+    if init_scale is not None:
+        raise ConfigError("init_scale and weight_attr's initializer both apply: drop one.")
+    fields = distribution_of(initializer)
+    if fields is None:
+        raise ConfigError(
+            f"A table has no fixed number of rows, so {type(initializer).__name__} cannot fill it. "
+            "Use Constant, Uniform, Normal or TruncatedNormal."
+        )
+    drawn = Distribution(**{name: float(value) for name, value in fields.items()})
+    if drawn == Distribution(low=-drawn.high, high=drawn.high):  # Paddle's server takes only this
+        return spec._replace(init_scale=drawn.high)
+    return spec._replace(distribution=drawn)

@@ -10,6 +10,7 @@ import numpy as np
 from fleettrain.sparse.service import wire
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.table.distribution import Distribution
 from fleettrain.sparse.table.rules import Rule
 from fleettrain.sparse.table.table import Spec
 from tests.sparse.service import TRANSPORT, connected, serving
@@ -32,6 +33,8 @@ OPERATIONS = [
     ("compensate", "t", IDS, ROWS, ROWS, RULE, 0.5),
     ("merge", "t", IDS, ROWS, STATE, USAGE, 4),
     ("status", "t"),
+    ("checksum", "t"),
+    ("open", "t", Spec(2, distribution=Distribution(0.0, 1.0, -1.0, 2.0))),
     ("agree", 1, True, ["stop"]),
 ]
 ODD = [None, -1, 0, 2**31, 2**64, 1e308, float("nan"), "", "t", "_table", [], [[1]], {"a": 1}]

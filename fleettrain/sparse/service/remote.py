@@ -25,11 +25,11 @@ class RemoteTable:
         self.configure(spec)
 
     def __len__(self) -> int:
-        return sum(rows for rows, _, _ in self._everywhere("status"))
+        return sum(rows for rows, *_ in self._everywhere("status"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model takes its rows along."""
-        return copy_of, (self.spec, self.slots, self.steps, list(self.chunks()))
+        return copy_of, (self.spec, self.slots, self.steps, self.clock, list(self.chunks()))
 
     @property
     def slots(self) -> int:
@@ -37,14 +37,21 @@ class RemoteTable:
 
     @property
     def steps(self) -> int:
-        return max(steps for _, _, steps in self._everywhere("status"))
+        return max(steps for _, _, steps, _ in self._everywhere("status"))
+
+    @property
+    def clock(self) -> int:
+        return max(clock for *_, clock in self._everywhere("status"))
+
+    def checksum(self) -> int:
+        return sum(self._everywhere("checksum")) % 2**64
 
     def configure(self, spec: Spec) -> None:
         self._everywhere("open", spec)
         self.spec = spec
 
-    def clear(self) -> None:
-        self._everywhere("clear")
+    def clear(self, clock: int = 0) -> None:
+        self._everywhere("clear", clock)
 
     def restart(self, slots: int, initial: float = 0.0, steps: int = 0) -> None:
         self._everywhere("restart", slots, initial, steps)

@@ -10,6 +10,7 @@ from fleettrain.sparse.service import wire
 from fleettrain.sparse.service.membership import Roster
 from fleettrain.sparse.service.step_clock import StepClock
 from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.distribution import Distribution
 from fleettrain.sparse.table.rules import Rule
 from fleettrain.sparse.table.table import Rows, Spec, Table, check
 
@@ -55,9 +56,10 @@ class Shard:
         self._schedule = StepClock(self._roster)
 
     def open(self, rank: int, key: str, fields: Any) -> None:
-        dim, name, seed, scale, limit = fields
+        dim, name, seed, scale, limit, drawn = fields
         limit = None if limit is None else int(limit)
-        spec = Spec(int(dim), str(name), int(seed), float(scale), limit)
+        drawn = None if drawn is None else Distribution(*map(float, drawn))
+        spec = Spec(int(dim), str(name), int(seed), float(scale), limit, drawn)
         if key not in self._tables:
             self._tables[key], self._rounds[key] = Table(spec), _Round()
         self._table(rank, key).configure(spec)
@@ -68,12 +70,15 @@ class Shard:
         if self._drops[key] == len(self._roster.seats):
             del self._tables[key], self._rounds[key], self._drops[key]
 
-    def status(self, rank: int, key: str) -> tuple[int, int, int]:
+    def status(self, rank: int, key: str) -> tuple[int, int, int, int]:
         table = self._table(rank, key)
-        return len(table), table.slots, table.steps
+        return len(table), table.slots, table.steps, table.clock
 
-    def clear(self, rank: int, key: str) -> None:
-        self._table(rank, key).clear()
+    def checksum(self, rank: int, key: str) -> int:
+        return self._table(rank, key).checksum()
+
+    def clear(self, rank: int, key: str, clock: int) -> None:
+        self._table(rank, key).clear(int(clock))
 
     def restart(self, rank: int, key: str, slots: int, initial: float, steps: int) -> None:
         self._table(rank, key).restart(int(slots), float(initial), int(steps))
@@ -159,9 +164,10 @@ class Shard:
         others = (rows.usage[:, :1].astype(np.int64) - change.usage[:, :1]).clip(0)
         rows.weights[:] += change.weights / (1 + others).astype(np.float32)
         rows.usage[:, 0] += 1
-        rows.usage[:, 1] = max(table.steps, int(steps))
+        ahead = max(0, int(np.uint32(int(steps))) - table.steps)
+        rows.usage[:, 1] = table.clock + ahead
         table.write(rows._replace(state=change.state))
-        table.steps = max(table.steps, int(np.uint32(int(steps))))
+        table.steps, table.clock = table.steps + ahead, table.clock + ahead
 
     def _table(self, rank: int, key: str) -> Table:
         """The table, once every update that this worker committed has been applied."""

@@ -143,6 +143,18 @@ def squared_norm(values: np.ndarray) -> float:
     return total
 
 
+@kernel(INTS, MATRIX)
+def checksum(ids: np.ndarray, weights: np.ndarray) -> np.uint64:
+    """The sum of a hash of each row, so that their order does not count."""
+    total, bits = np.uint64(0), weights.view(np.uint32)
+    for i in range(len(ids)):
+        row = _mix(ids[i]) + np.uint64(1)
+        for value in bits[i]:
+            row = (row ^ np.uint64(value)) * np.uint64(0x9E3779B97F4A7C15)
+        total += _mix(row)
+    return total
+
+
 def merge(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """Sum gradients by id. Each part is distinct ids and one row for each."""
     if len(parts) == 1:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.distribution import Distribution
 from fleettrain.sparse.table.memory import Column, budget
 from fleettrain.sparse.table.rules import STATE, Rule
 
@@ -25,6 +26,7 @@ class Spec(NamedTuple):
     seed: int = 0
     init_scale: float = 0.0
     max_bytes: int | None = None  # in each process that holds a part of the table
+    distribution: Distribution | None = None  # of first values, in place of `init_scale`
 
 
 class Rows(NamedTuple):
@@ -33,7 +35,7 @@ class Rows(NamedTuple):
     ids: np.ndarray  # int64 [n]
     weights: np.ndarray  # float32 [n, dim]
     state: np.ndarray  # float32 [n, k * dim]: the optimizer's k values for each weight
-    usage: np.ndarray  # uint32 [n, 2]: how many updates touched the row, and the last that did
+    usage: np.ndarray  # uint32 [n, 2]: how many updates touched the row, and the clock at the last
 
     def take(self, which: Any) -> "Rows":
         return Rows(*(field[which] for field in self))
@@ -51,6 +53,9 @@ class Table:
 
     Reading never adds a row. Since a first value follows from the seed and the id, the row can
     wait for its first update.
+
+    `clock` counts all the updates that the table has had, and gives rows their ages. `steps` counts
+    those of the present optimizer, for Adam's bias correction.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -63,17 +68,21 @@ class Table:
         return self._size
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copy_of, (self.spec, self.slots, self.steps, list(self.chunks()))
+        return copy_of, (self.spec, self.slots, self.steps, self.clock, list(self.chunks()))
 
     def configure(self, spec: Spec) -> None:
         if not 0 < spec.dim <= MAX_DIM or spec.dim != self.spec.dim:
             raise ValueError(f"a row holds a fixed number of values, 1 to {MAX_DIM}: {spec.dim}")
         if spec.max_bytes is not None and spec.max_bytes <= 0:
             raise ValueError(f"max_bytes must be above zero, not {spec.max_bytes}")
+        if spec.distribution:
+            spec.distribution.check()
         self.spec = spec
 
-    def clear(self) -> None:
-        self._size = 0
+    def clear(self, clock: int = 0) -> None:
+        if not 0 <= clock < 2**32:
+            raise ValueError(f"no table has had {clock} updates")
+        self._size, self.clock = 0, clock
         self._index = kernels.new_index(0)
         self._ids, self._usage = Column(1, np.int64), Column(2, np.uint32)
         self._weights = Column(self.spec.dim, np.float32)
@@ -91,9 +100,7 @@ class Table:
         self._check_room(self._size, slots)
         self.slots, self.steps = slots, steps
         self._state = Column(slots * self.spec.dim, np.float32)
-        rows = self._rows()
-        rows.state[:] = initial
-        rows.usage[:, 1] = steps
+        self._rows().state[:] = initial
 
     def has(self, ids: np.ndarray) -> np.ndarray:
         return self._find(ids) >= 0
@@ -119,8 +126,8 @@ class Table:
         found = self._claim(ids, rule.initial)
         rows = self._rows()
         rule.apply(rows.weights, rows.state, found, grads, self.steps + 1)
-        self.steps += 1
-        kernels.touch(rows.usage, found, self.steps)
+        self.steps, self.clock = self.steps + 1, self.clock + 1
+        kernels.touch(rows.usage, found, self.clock)
 
     def update_with(
         self, ids: np.ndarray, grads: np.ndarray, step: Callable[..., None], initial: Any
@@ -128,8 +135,8 @@ class Table:
         """`update`, by a function that changes copies of the rows' weights and state in place."""
         rows = self.export(ids, initial)
         step(rows.weights, rows.state, grads)
-        self.steps += 1
-        kernels.touch(rows.usage, np.arange(len(ids)), self.steps)
+        self.steps, self.clock = self.steps + 1, self.clock + 1
+        kernels.touch(rows.usage, np.arange(len(ids)), self.clock)
         self.write(rows)
 
     def write(self, rows: Rows) -> None:
@@ -159,7 +166,7 @@ class Table:
 
     def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
         """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`."""
-        oldest = 0 if max_age is None else max(0, self.steps - max_age + 1)
+        oldest = 0 if max_age is None else max(0, self.clock - max_age + 1)
         kept = 0
         for rows in self.chunks():
             rows = rows.take((rows.usage[:, 0] >= min_count) & (rows.usage[:, 1] >= oldest))
@@ -168,6 +175,10 @@ class Table:
             kept += len(rows.ids)
         self._size = kept
         self._reindex()
+
+    def checksum(self) -> int:
+        """Of the ids and weights, in any order. Those of shards add up, modulo 2**64."""
+        return kernels.checksum(self._keys(), self._weights.view(self._size))
 
     def check_rows(self, rows: Rows) -> None:
         count = len(rows.ids)
@@ -188,8 +199,12 @@ class Table:
         return kernels.find(self._index, self._keys(), np.ascontiguousarray(ids))
 
     def _gather(self, found: np.ndarray, ids: np.ndarray, training: bool) -> np.ndarray:
-        weights, scale = self._weights.view(self._size), self.spec.init_scale * training
-        return kernels.gather(weights, found, np.ascontiguousarray(ids), self.spec.seed, scale)
+        spec, weights = self.spec, self._weights.view(self._size)
+        scale = (1.0 if spec.distribution else spec.init_scale) * training
+        values = kernels.gather(weights, found, np.ascontiguousarray(ids), spec.seed, scale)
+        if training and spec.distribution:
+            spec.distribution.transform(values, found)
+        return values
 
     def _claim(self, ids: np.ndarray, initial: Any) -> np.ndarray:
         """The row of each id, after adding those that are missing."""
@@ -233,7 +248,8 @@ def copy_of(spec: Spec, *contents: Any) -> Table:
     return fill(Table(spec), *contents)
 
 
-def fill(table: Any, slots: int, steps: int, chunks: Iterable[Rows]) -> Any:
+def fill(table: Any, slots: int, steps: int, clock: int, chunks: Iterable[Rows]) -> Any:
+    table.clear(clock)
     table.restart(slots, steps=steps)
     for rows in chunks:
         table.write(rows)

@@ -1,13 +1,14 @@
 """Finding the sparse layers of a model, without loading the code that trains them."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import xxhash
 from paddle import Tensor, nn
 
 from fleettrain.compat.embedding import is_sparse_embedding
 from fleettrain.errors import CheckpointError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a model without tables must not load numba
     from fleettrain.sparse.training.lookup import Lookup
 
 
@@ -19,7 +20,15 @@ class TableLayer(nn.Layer):
     #: Training sets it to 1.
     handle: Tensor
 
+    #: Whether the layer was built frozen, so that its rows can only come from a load.
+    built_frozen = False
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that decide what a row means. A save records them, and a load checks."""
+        raise NotImplementedError
+
     def check_filled(self) -> None:
+        """Refuse to answer from an empty table when the model's other weights are trained."""
         if not self.lookup.filled and self.handle.item():
             raise CheckpointError(
                 "This model was given trained weights without its sparse tables, which a "
@@ -34,3 +43,13 @@ def sparse_layers(model: nn.Layer) -> dict[str, nn.Layer]:
         for name, layer in model.named_sublayers(include_self=True)
         if isinstance(layer, TableLayer) or is_sparse_embedding(layer)
     }
+
+
+def table_digest(model: nn.Layer) -> str:
+    """A digest of the rows that the model's `state_dict` does not hold, or "" if there are none.
+
+    It is the same wherever the tables live. Each shard reads its rows once, and sends none.
+    """
+    layers = sparse_layers(model).items()
+    sums = [(n, each.lookup.table.checksum()) for n, each in layers if isinstance(each, TableLayer)]
+    return xxhash.xxh3_64_hexdigest(repr(sums).encode()) if sums else ""

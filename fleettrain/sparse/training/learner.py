@@ -46,14 +46,16 @@ class Learner:
     def learning(self) -> bool:
         return self.group is not None and not self.handle.stop_gradient
 
-    def adopt(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> bool:
-        """Return whether the optimizer is new to this table, which must then restart its state."""
-        group = next((g for g in groups if any(p is self.handle for p in g["params"])), None)
+    def adopt(self, optimizer: Optimizer | None, group: dict[str, Any] | None) -> bool:
+        """Follow the optimizer whose `group` holds the table, or none.
+
+        Returns whether that is a change, so that the table must restart its state.
+        """
         self.group = group
-        if optimizer is self.optimizer:
+        if optimizer is self.optimizer and optimizer is not None:
             return False
         self.borrowed, self.state_names, self.initial = None, (), 0.0
-        if group is not None:
+        if optimizer is not None and group is not None:
             local = isinstance(self.lookup.table, Table)
             if local and rule_settings(optimizer, group, self.handle) is None:
                 self._borrow(optimizer, group)
@@ -101,9 +103,14 @@ class Learner:
             self.lookup.table.update_with(ids, grads, self.borrowed.step, self.initial)
         if self.adapter and scale is not None:
             self.adapter.stale = True
-        self.forget()
+        self._forget()
 
-    def forget(self) -> None:
+    def begin_step(self) -> None:
+        """Start without a gradient, and see whether the table learns in this step."""
+        self._forget()
+        self.lookup.frozen = not self.learning
+
+    def _forget(self) -> None:
         self.lookup.gradients, self._gradient, self._staged = [], None, False
 
     def _collect(self) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ class Lookup:
         self.gradients: list[tuple[np.ndarray, np.ndarray]] | None = None
         self.frozen = False
         self.filled = False  # whether `fit` or `load` has had the table
+        self.refusal: str | None = None  # why a step must not use the table
 
     def __call__(
         self,
@@ -43,6 +44,8 @@ class Lookup:
         mean: bool = False,
     ) -> paddle.Tensor:
         """Add the row of each `used` id to its place in `outputs`, of which there are `shape`."""
+        if self.refusal:
+            raise ConfigError(self.refusal)
         count = int(np.prod(shape))
         put = np.arange(count) if outputs is None else outputs
         if used is not None:

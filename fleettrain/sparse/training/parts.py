@@ -4,30 +4,36 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from paddle import nn
 
 from fleettrain.compat.tensors import assign, to_numpy
-from fleettrain.errors import CheckpointError
 from fleettrain.sparse.table.table import Rows
+from fleettrain.sparse.training.detect import TableLayer
+from fleettrain.sparse.training.header import check_header
 from fleettrain.sparse.training.learner import Learner
 from fleettrain.sparse.training.tables import Tables
 
 
-def _describe(learner: Learner, with_optimizer: bool) -> dict[str, Any]:
+def _describe(layer: nn.Layer, learner: Learner, with_optimizer: bool) -> dict[str, Any]:
     table = learner.lookup.table
     shared = learner.borrowed.shared if learner.borrowed and with_optimizer else {}
     return {
         "dim": table.spec.dim,
+        **(layer.settings() if isinstance(layer, TableLayer) else {}),
         "steps": table.steps,
+        "clock": table.clock,
         "state": list(learner.state_names) if with_optimizer else [],
         "shared_state": {name: to_numpy(tensor) for name, tensor in shared.items()},
     }
 
 
 def parts_of(tables: Tables, with_optimizer: bool) -> Iterator[Any]:
+    """On the main worker alone: the parts to save, with or without the optimizer's state."""
     # The weights of an nn.Embedding are saved with the model's, so only its state needs parts.
     saved = {n: each for n, each in tables.learners.items() if with_optimizer or not each.adapter}
     if saved:
-        yield {"tables": {name: _describe(each, with_optimizer) for name, each in saved.items()}}
+        header = {n: _describe(tables.layers[n], each, with_optimizer) for n, each in saved.items()}
+        yield {"tables": header}
     for name, learner in saved.items():
         for rows in learner.lookup.table.chunks():
             rows = rows if with_optimizer else rows._replace(state=rows.state[:, :0])
@@ -36,30 +42,28 @@ def parts_of(tables: Tables, with_optimizer: bool) -> Iterator[Any]:
 
 def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
     """The main worker has the parts. Optimizer state is taken only during `fit`."""
+    tables.refresh()
     parts, main = iter(parts), tables.group.rank == 0
     header = tables.group.broadcast(next(parts, {"tables": {}})["tables"])
-    loading = {}
-    for name, learner in tables.learners.items():
-        dim = learner.lookup.table.spec.dim
-        if name in header and header[name]["dim"] != dim:
-            raise CheckpointError(
-                f"table {name!r} was saved with {header[name]['dim']} columns, but has {dim}"
-            )
-        if name not in header and not learner.adapter:
-            raise CheckpointError(f"the saved weights have no table {name!r}")
-        if name in header and (tables.in_fit or not learner.adapter):
-            loading[name] = learner
-
+    check_header(tables.model, header, tables.in_fit)
+    loading = {
+        name: learner
+        for name, learner in tables.learners.items()
+        if name in header and (tables.in_fit or not learner.adapter)
+    }
     for name, learner in loading.items():
+        saved, table = header[name], learner.lookup.table
         learner.lookup.filled = True
         if not tables.in_fit:
-            learner.optimizer, learner.state_names, learner.initial = None, (), 0.0
-        for key, tensor in learner.borrowed.shared.items() if learner.borrowed else ():
-            if key in header[name]["shared_state"]:
-                assign(tensor, header[name]["shared_state"][key])
+            learner.adopt(None, None)
+        # State that starts afresh needs the bias correction of a first step.
+        same = tuple(saved["state"]) == learner.state_names
+        for key, tensor in learner.borrowed.shared.items() if learner.borrowed and same else ():
+            if key in saved["shared_state"]:
+                assign(tensor, saved["shared_state"][key])
         if main:
-            learner.lookup.table.clear()
-            learner.lookup.table.restart(len(learner.state_names), steps=header[name]["steps"])
+            table.clear(saved.get("clock", saved["steps"]))  # the first release had one count
+            table.restart(len(learner.state_names), steps=saved["steps"] if same else 0)
     for part in parts:
         if (name := part["table"]) in loading:
             _write(loading[name], header[name]["state"], Rows(*(part[f] for f in Rows._fields)))

@@ -47,7 +47,8 @@ class Tables:
     def __init__(
         self, model: nn.Layer, seed: int, group: Group, open_remote: Callable[[Spec], Any] | None
     ) -> None:
-        self._model, self._seed, self.group, self._open_remote = model, seed, group, open_remote
+        self.model, self._seed, self.group, self._open_remote = model, seed, group, open_remote
+        self.layers: dict[str, nn.Layer] = {}
         self.learners: dict[str, Learner] = {}
         self.in_fit = False
         self.caches: list[Any] = []
@@ -55,34 +56,45 @@ class Tables:
         self.refresh()
 
     def refresh(self) -> None:
-        """Take up the table layers that the model has now."""
-        model, seed, group, open_remote = self._model, self._seed, self.group, self._open_remote
-        self._layers, before = sparse_layers(model), self.learners
-        self.learners = {name: _learner(model, name, layer) for name, layer in self._layers.items()}
-        if self.learners == before:
+        """Outside `fit`: take up the table layers that the model has now."""
+        if self.in_fit:
             return
-        for name, learner in self.learners.items():
+        layers = sparse_layers(self.model)
+        learners = {name: _learner(self.model, name, layer) for name, layer in layers.items()}
+        new = {name: each for name, each in learners.items() if self.learners.get(name) is not each}
+        if new and self.group.size > 1 and not self._open_remote:
+            raise ConfigError(
+                f"The model has gained the table {next(iter(new))!r} since this Trainer's first "
+                "call, when its workers set up no shards. Make a new Trainer for the changed model."
+            )
+        self.layers, self.learners = layers, learners
+        for name, learner in new.items():
             table = learner.lookup.table
-            own_seed = zlib.crc32(name.encode()) + (seed % 2**31 << 32)
+            own_seed = zlib.crc32(name.encode()) + (self._seed % 2**31 << 32)
             table.configure(table.spec._replace(name=name or "embedding", seed=own_seed))
-            if open_remote and isinstance(table, Table):
-                learner.lookup.table = open_remote(table.spec)
-                if group.rank == 0:
-                    fill(learner.lookup.table, table.slots, table.steps, table.chunks())
-        group.barrier()
+            if self._open_remote and isinstance(table, Table):
+                learner.lookup.table = remote = self._open_remote(table.spec)
+                if self.group.rank == 0:
+                    fill(remote, table.slots, table.steps, table.clock, table.chunks())
+        if new:
+            self.group.barrier()
 
     @contextmanager
     def training(self, optimizers: Optimizer | Sequence[Optimizer], joint: bool) -> Iterator[None]:
-        """With `joint`, each update waits for the gradients of all workers."""
-        (optimizer,) = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+        """Surrounds `fit`. Each table follows the one of `optimizers` that holds its handle.
+
+        With `joint`, each update waits for the gradients of all workers.
+        """
+        self.refresh()
         main = self.group.rank == 0
+        optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+        self._groups = [(each, group) for each in optimizers for group in parameter_groups(each)]
         with ExitStack() as stack:
             stack.callback(self._release)
             self.group.barrier()
-            self._parameter_groups = parameter_groups(optimizer)
             for name, learner in self.learners.items():
-                layer, table = self._layers[name], learner.lookup.table
-                if learner.adopt(optimizer, self._parameter_groups) and main:
+                layer, table = self.layers[name], learner.lookup.table
+                if learner.adopt(*self._holder(name)) and main:
                     table.restart(len(learner.state_names), learner.initial)
                 if learner.adapter:
                     learner.adapter.upload(learner.initial, send=main)
@@ -92,10 +104,17 @@ class Tables:
                     learner.lookup.filled = True
                     assign(learner.handle, np.ones(1, np.float32))
                 learner.joint = joint
-            self.in_fit = True
+                learner.begin_step()
+            self.in_fit, self._checked = True, False
             self.group.barrier()
-            self.begin_step()
             yield
+
+    def _holder(self, name: str) -> tuple[Optimizer | None, dict[str, Any] | None]:
+        handle = self.learners[name].handle
+        found = [pair for pair in self._groups if any(p is handle for p in pair[1]["params"])]
+        if len(found) > 1:
+            raise ConfigError(f"Two optimizers hold the table {name!r}. Leave it out of one.")
+        return found[0] if found else (None, None)
 
     @contextmanager
     def cached(self) -> Iterator[None]:
@@ -136,13 +155,35 @@ class Tables:
     def _release(self) -> None:
         self.in_fit = False
         for learner in self.learners.values():
-            learner.lookup.gradients, learner.lookup.frozen = None, False
+            lookup = learner.lookup
+            lookup.gradients, lookup.frozen, lookup.refusal = None, False, None
 
     def begin_step(self) -> None:
         self._norms = {}
+        if not self._checked:  # only now, as a checkpoint may have brought the rows
+            self._checked = True
+            self._refuse_empty_tables()
         for learner in self.learners.values():
-            learner.forget()
-            learner.lookup.frozen = not learner.learning
+            learner.begin_step()
+
+    def _refuse_empty_tables(self) -> None:
+        """One that cannot learn would give only zeros. It is harmless until a step looks it up."""
+        for name, learner in self.learners.items():
+            if learner.adapter or learner.learning:
+                continue
+            if learner.handle.stop_gradient and learner.group is None:
+                fault, remedy = "is frozen", "let it train"
+            elif learner.group is None:
+                fault, remedy = "no optimizer holds it", "give the optimizer its parameters()"
+            elif self.layers[name].built_frozen:
+                fault, remedy = "has trainable=False", "let it train"
+            else:
+                continue  # the script has frozen it, and a callback may thaw it
+            if not len(learner.lookup.table):
+                learner.lookup.refusal = (
+                    f"The table {name!r} is empty and {fault}, so it would give only zeros. Fill "
+                    f"it with trainer.load first, or {remedy}."
+                )
 
     def check_gradients(self) -> None:
         for learner in self.learners.values():
@@ -169,7 +210,7 @@ class Tables:
             # Dividing in float32 too keeps the scale exact where a callback changed nothing.
             before = float(np.float32(norm * factor))
             scales[learner] *= tensor.item() / before if before else 1.0
-        for group in self._parameter_groups:
+        for _, group in self._groups:
             self._clip_and_apply(group, {e: s for e, s in scales.items() if e.group is group})
         self._norms = {}
 
@@ -209,6 +250,7 @@ class Tables:
         self._norms = {}
 
     def sync_weights(self) -> None:
+        self.refresh()
         for learner in self.learners.values():
             if learner.adapter:
                 learner.adapter.sync_weights()
