@@ -7,6 +7,7 @@ from fleettrain.utils.lazy import lazy_exports
 if TYPE_CHECKING:
     from fleettrain.callbacks.amp import AMP as AMP
     from fleettrain.callbacks.base import Callback as Callback
+    from fleettrain.callbacks.base import StandIn as StandIn
     from fleettrain.callbacks.checkpoint import Checkpoint as Checkpoint
     from fleettrain.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from fleettrain.callbacks.ema import EMA as EMA
@@ -25,6 +26,7 @@ _MODULES = {
     "Profiler": "profiler",
     "ProgressBar": "progress",
     "Recompute": "recompute",
+    "StandIn": "base",
     "VisualDL": "loggers.visualdl",
     "make_callback": "plugins",
 }

@@ -1,22 +1,18 @@
 """Automatic mixed precision."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
-from fleettrain.callbacks.base import Around, Callback
+from fleettrain.callbacks.base import Around, Callback, StandIn
 from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.amp import unscale
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, NonFiniteError, check_counts
 from fleettrain.utils.log import say
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
 
 # O2 would cast these too. Losses and long sums overflow in float16, and instance_norm's kernel
 # needs its weights in float32.
@@ -32,6 +28,19 @@ class AMP(Callback):
 
     The model's float32 weights are the master weights at both levels, and are cast as they are
     used. So the model, its optimizer and its checkpoints are the same with AMP and without.
+    On the CPU it says so, and training runs in float32.
+
+    Args:
+        level: "O1" or "O2".
+        dtype: "float16", whose loss is scaled, or "bfloat16". A step that overflows is skipped.
+        white_list: names of further Paddle operations to run in `dtype`.
+        black_list: names of further operations to keep in float32.
+        init_scale: the first loss scale. An overflow halves it.
+        growth_interval: the steps without an overflow after which the scale doubles.
+        evaluation: whether evaluation and prediction run in `dtype` too.
+
+    Example:
+        Trainer(model, callbacks=[AMP("O2", "bfloat16")])
     """
 
     def __init__(
@@ -82,10 +91,7 @@ class AMP(Callback):
     def on_gradients(self, state: State) -> None:
         if not self._scaling:
             return
-        overflow = unscale(state.gradients(), self.scale)
-        if getattr(state._runtime.engine, "mode", "sync") == "sync":  # else each worker steps alone
-            with state._runtime.hooks.around("around_communication"):
-                overflow = state.group.count(overflow)[0] > 0
+        overflow = state.on_any_rank(unscale(state.gradients(), self.scale))
         if not math.isfinite(state.loss):
             return  # no scale can cure the forward pass, so this is left to stop the run
         if overflow:
@@ -100,6 +106,22 @@ class AMP(Callback):
             self.good_steps += 1
             if self.good_steps >= self.growth_interval:
                 self.scale, self.good_steps = self.scale * 2, 0
+
+    def for_static_graph(self, state: State) -> StandIn:
+        if state.device == "cpu":
+            return StandIn()
+        configs = {
+            "use_pure_fp16": self.level == "O2",
+            "use_pure_bf16": self.dtype == "bfloat16",
+            "custom_white_list": sorted(self.white_list),
+            "custom_black_list": sorted(self.black_list),
+            "init_loss_scaling": self.scale,  # perhaps from a checkpoint
+            "incr_every_n_steps": self.growth_interval,
+            "decr_every_n_nan_or_inf": 1,
+            "incr_ratio": 2.0,
+            "decr_ratio": 0.5,
+        }
+        return StandIn(configs, lambda scale: setattr(self, "scale", scale))
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "good_steps": self.good_steps}

@@ -1,20 +1,46 @@
 """The hooks."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+import paddle
+
+from fleettrain.core.state import State
 
 Around = AbstractContextManager[Any]
+
+
+class StandIn(NamedTuple):
+    """What a static graph does in place of a callback's hooks. Empty, it just leaves them out.
+
+    Attributes:
+        amp: fleet's `amp_configs`, to train in mixed precision.
+        keep_loss_scale: with `amp`, is given the loss scale after each update.
+        recompute: the layers whose activations are computed again for the backward pass.
+        needs_weights: the callback reads or sets the weights between steps, which Paddle's own
+            parameter server cannot offer.
+    """
+
+    amp: Mapping[str, Any] | None = None
+    keep_loss_scale: Callable[[float], None] | None = None
+    recompute: Sequence[paddle.nn.Layer] = ()
+    needs_weights: bool = False
 
 
 class Callback:
     """Override the hooks that you need. They run on every rank, in the order of `callbacks=`.
 
     An `around_` hook returns a context manager, most easily through `contextlib.contextmanager`.
+    Every hook takes the run's `State`.
+
+    Example:
+        class StopWhenSmall(Callback):
+            def on_step_end(self, state):
+                if state.loss < 0.01:
+                    state.stop()
+
+        Trainer(model, callbacks=[StopWhenSmall()]).fit(data, epochs=100)
     """
 
     def around_fit(self, state: State) -> Around:
@@ -87,6 +113,14 @@ class Callback:
 
     def on_exception(self, state: State) -> None:
         """`state.exception` is about to leave `fit`. Other ranks may not be here."""
+
+    def for_static_graph(self, state: State) -> StandIn:
+        """What stands in for `around_forward`, `on_backward_start` and `on_gradients` in `Static`.
+
+        Those hooks cannot run inside a graph, so `Static` refuses a class that overrides one of
+        them and not this method. It is called for each graph that is built.
+        """
+        return StandIn()
 
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints should keep: numbers, strings, arrays, and lists or dicts of them."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fleettrain.callbacks.base import Callback
+from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.callbacks.options import check_positive, direction
 from fleettrain.compat.tensors import to_numpy
 from fleettrain.errors import NonFiniteError, check_counts
@@ -72,6 +72,9 @@ class Checkpoint(Callback):
         self._series = Series(self.dir)
         stack.enter_context(self._series.claimed())
         self._writer = stack.enter_context(ThreadPoolExecutor(1, "fleettrain-checkpoint"))
+
+    def for_static_graph(self, state: State) -> StandIn:
+        return StandIn(needs_weights=True)
 
     def on_restore(self, state: State) -> None:
         newest = state.on_main(lambda: self._series.newest())

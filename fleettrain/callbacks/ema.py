@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from fleettrain.callbacks.base import Callback
+from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.compat.tensors import assign
 from fleettrain.core.weights import running_statistics, share_weights
 from fleettrain.errors import ConfigError
@@ -98,6 +98,9 @@ class EMA(Callback):
 
     def _sums(self) -> list[float]:
         return [_widened(weight).sum().item() for weight in self._weights.values()]
+
+    def for_static_graph(self, state: State) -> StandIn:
+        return StandIn(needs_weights=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": self.averages, "updates": self.updates}

@@ -1,17 +1,13 @@
 """Calling the callbacks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fleettrain.callbacks.base import Around, Callback
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, suggest
 from fleettrain.utils.log import say
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
 
 _PREFIXES = ("on_", "around_")
 HOOKS = [name for name in vars(Callback) if name.startswith(_PREFIXES)]

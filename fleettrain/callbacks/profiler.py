@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from fleettrain.callbacks.base import Around, Callback
+from fleettrain.callbacks.base import Around, Callback, StandIn
 from fleettrain.errors import check_counts
 from fleettrain.utils.log import say
 
@@ -53,6 +53,9 @@ class Profiler(Callback):
 
     def around_forward(self, state: State) -> Around:
         return self._stage("forward", state) if state.training else nullcontext()
+
+    def for_static_graph(self, state: State) -> StandIn:
+        return StandIn()  # the forward pass counts as part of backward
 
     def around_backward(self, state: State) -> Around:
         return self._stage("backward", state)

@@ -1,23 +1,19 @@
 """Trading a second forward pass for activation memory."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
-from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from fleettrain.callbacks.base import Callback
+from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.compat.recompute import recomputed
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, suggest
 from fleettrain.sparse.training.detect import sparse_layers
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.utils.patching import patched_forward
 
 Pattern = type[Layer] | str
 
@@ -25,8 +21,12 @@ Pattern = type[Layer] | str
 class Recompute(Callback):
     """Drops the activations inside `layers`, and computes them again for the backward pass.
 
-    `layers` holds classes, class names, or patterns of layer names such as "blocks.*". By default
-    it is the model's `recompute_layers`. Where matches are nested, the outer one counts.
+    Args:
+        layers: classes, class names, or patterns of layer names such as "blocks.*". By default
+            the model's `recompute_layers`. Where matches are nested, the outer one counts.
+
+    Example:
+        Trainer(model, callbacks=[Recompute(paddle.nn.TransformerEncoderLayer)])
     """
 
     def __init__(self, layers: Pattern | Iterable[Pattern] | None = None) -> None:
@@ -57,10 +57,13 @@ class Recompute(Callback):
 
     @contextmanager
     def around_fit(self, state: State) -> Iterator[None]:
-        if state._runtime.objective.compiles:
+        if state.compiled:
             raise ConfigError("Recompute cannot run in a compiled model: leave out compile=True")
         with self.applied(state.model):
             yield
+
+    def for_static_graph(self, state: State) -> StandIn:
+        return StandIn(recompute=list(self.select(state.model).values()))
 
     @contextmanager
     def applied(self, model: Layer) -> Iterator[None]:
@@ -68,7 +71,7 @@ class Recompute(Callback):
         # An error in the second forward pass makes Paddle leave gradients switched off.
         with paddle.set_grad_enabled(paddle.is_grad_enabled()), ExitStack() as stack:
             for layer in self.select(model).values():
-                stack.enter_context(_recomputing(layer))
+                stack.enter_context(patched_forward(layer, _forward))
             yield
 
 
@@ -86,21 +89,7 @@ def _matches(pattern: Pattern, name: str, layer: Layer) -> bool:
     return fnmatchcase(name, pattern) or type(layer).__name__ == pattern
 
 
-@contextmanager
-def _recomputing(layer: Layer) -> Iterator[None]:
-    own = vars(layer).get("forward")
-
-    def forward(self: Layer, *args: Any, **kwargs: Any) -> Any:
-        plain = own or MethodType(type(self).forward, self)
-        if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
-            return plain(*args, **kwargs)
-        return recomputed(self, plain, args, kwargs)
-
-    # As a method, so that a deep copy of the model runs on its own weights.
-    vars(layer)["forward"] = MethodType(forward, layer)
-    try:
-        yield
-    finally:
-        del vars(layer)["forward"]
-        if own:
-            vars(layer)["forward"] = own
+def _forward(layer: Layer, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
+        return stock(*args, **kwargs)
+    return recomputed(layer, stock, args, kwargs)

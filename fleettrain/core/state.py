@@ -31,6 +31,7 @@ class Runtime(Protocol):
 
     def metrics(self) -> dict[str, Any]: ...
     def gradients(self) -> list[paddle.Tensor]: ...
+    def on_any_rank(self, flag: bool) -> bool: ...
     def snapshot(self) -> Snapshot: ...
     def restore(self, tree: Any, parts: Iterable[Any]) -> bool: ...
 
@@ -50,6 +51,7 @@ class State:
         epoch_step, steps_per_epoch: the steps done in this epoch, and its length if that is known.
         epochs: the value of `epoch` at which this call of `fit` ends, if it has one.
         training: whether a forward pass now is for training, and not for evaluation.
+        compiled: whether the model runs through `paddle.jit.to_static`, for `compile=True`.
         loss, rows: of the last step, over all ranks.
         backward_loss: in `on_backward_start`, the tensor to differentiate. It may be replaced.
         skipped: whether the last step left the weights as they were.
@@ -80,7 +82,7 @@ class State:
         self.steps_per_epoch: int | None = None
         self.epochs: int | None = None
 
-        self.training = self.skipped = self.stopping = False
+        self.training = self.compiled = self.skipped = self.stopping = False
         self.loss, self.rows = float("nan"), 0
         self.backward_loss: paddle.Tensor = None
         self.history: list[dict[str, Any]] = []
@@ -107,6 +109,10 @@ class State:
     def gradients(self) -> list[paddle.Tensor]:
         """In `on_gradients`: the step's gradients, which may be changed in place."""
         return self._runtime.gradients()
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """In `on_gradients`, on every rank: whether `flag` holds on any that shares this update."""
+        return self._runtime.on_any_rank(flag)
 
     def skip_update(self) -> None:
         """In `on_gradients`, on every rank: leave the weights and the learning rate as they are."""

@@ -78,6 +78,7 @@ class Strategy(ABC):
     def start(self) -> None:
         """Join the job."""
         self.connect(self.state, self.state.role)
+        self.state.compiled = self.state.objective.compiles
 
     def connect(self, state: State, role: Role) -> None:
         """Join the job, before the model's first use. A server serves here, and then exits."""
@@ -113,6 +114,13 @@ class Strategy(ABC):
             f"{fault} at step {self.state.step + 1} (epoch {self.state.epoch + 1}); "
             "that step was not applied. Lower the learning rate, or look for NaN in the data."
         )
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Whether `flag` holds on any worker that takes this update together with this one."""
+        if getattr(self, "mode", "sync") != "sync":
+            return flag
+        with self.state.hooks.around("around_communication"):
+            return self.group.count(flag)[0] > 0
 
     def gradients(self) -> list[paddle.Tensor]:
         """The step's gradients, for callbacks to read or to change in place."""

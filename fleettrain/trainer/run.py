@@ -88,6 +88,9 @@ class Run:
     def gradients(self) -> list[paddle.Tensor]:
         return self.engine.gradients()
 
+    def on_any_rank(self, flag: bool) -> bool:
+        return self.engine.on_any_rank(flag)
+
     def snapshot(self) -> Snapshot:
         return snapshot.take(self)
 
