@@ -1,13 +1,11 @@
-"""What the loop asks of a strategy."""
-
-from __future__ import annotations
+"""What the loop asks of the engine that carries out a strategy."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -15,6 +13,7 @@ from fleettrain.callbacks.hooks import Hooks
 from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.objective import Objective
+from fleettrain.core.state import State
 from fleettrain.core.weights import running_statistics, share_weights
 from fleettrain.data.plan import Batch
 from fleettrain.distributed.collective import join
@@ -22,10 +21,7 @@ from fleettrain.distributed.group import Group
 from fleettrain.distributed.role import Role
 from fleettrain.errors import NonFiniteError
 
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
-
-#: Told of each forward pass and its rows, once its backward pass is under way.
+#: Told of each micro-batch and its rows, once its backward pass is under way.
 Record = Callable[[StepOutput, int], None]
 
 
@@ -36,15 +32,24 @@ class Agreement(NamedTuple):
     rows: int  # in the coming step, over all workers
     requests: frozenset[str]
 
+    @classmethod
+    def among(cls, group: Group, has_data: bool, rows: int, requests: set[str]) -> "Agreement":
+        """Wait for the workers of `group`, and combine their views."""
+        total, workers, asked = group.count(rows, has_data, bool(requests))
+        names = group.gather(sorted(requests)) if asked else ()
+        return cls(workers > 0, total, frozenset().union(*names))
+
 
 class StepLoss(NamedTuple):
+    """The loss of a step, and the rows or labels that it is over."""
+
     mean: float
     weight: float
 
 
-@dataclass
+@dataclass(slots=True)
 class Context:
-    """What an engine may use of a run."""
+    """What an engine may use of a run. `start` may change `accumulate` and `role`."""
 
     state: State
     objective: Objective
@@ -53,43 +58,27 @@ class Context:
     seed: int
     accumulate: int
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.state, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = name in self.__dataclass_fields__
-        object.__setattr__(self if own else self.state, name, value)
-
-
-class Strategy(ABC):
+class Engine(ABC):
     """How a step runs. Every worker calls every method, in the same order."""
 
-    state: State
-    group = Group()
+    def __init__(self, context: Context) -> None:
+        self.context, self.state = context, context.state
 
-    def for_job(self, alone: bool, tables: bool) -> Strategy:
-        """The strategy that carries this one out. `tables`: the job has tables or servers."""
-        return self
-
+    @abstractmethod
     def describe(self) -> str:
         """A few words for the start-up summary."""
-        return "data-parallel" if self.group.size > 1 else "one process"
 
     def start(self) -> None:
-        """Join the job."""
-        self.connect(self.state, self.state.role)
-        self.state.compiled = self.state.objective.compiles
-
-    def connect(self, state: State, role: Role) -> None:
         """Join the job, before the model's first use. A server serves here, and then exits."""
-        self.state = state
-        self.group = state.group = join(role, state.device)
-        share_weights(self.group, state.model.state_dict())
+        state = self.state
+        state.group = join(self.context.role, state.device)
+        state.compiled = self.context.objective.compiles
+        share_weights(state.group, state.model.state_dict())
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
+    @abstractmethod
+    def training(self) -> AbstractContextManager[None]:
         """Surrounds `fit`, inside the callbacks' `around_fit` and outside their `on_restore`."""
-        yield
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Surrounds evaluation, prediction, saving and export, inside `fit` or outside it."""
@@ -97,9 +86,7 @@ class Strategy(ABC):
 
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
         """Combine this worker's view of the coming step with the others'."""
-        total, workers, asked = self.group.count(rows, has_data, bool(requests))
-        names = self.group.gather(sorted(requests)) if asked else ()
-        return Agreement(workers > 0, total, frozenset().union(*names))
+        return Agreement.among(self.state.group, has_data, rows, requests)
 
     @abstractmethod
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
@@ -117,10 +104,8 @@ class Strategy(ABC):
 
     def on_any_rank(self, flag: bool) -> bool:
         """Whether `flag` holds on any worker that takes this update together with this one."""
-        if getattr(self, "mode", "sync") != "sync":
-            return flag
-        with self.state.hooks.around("around_communication"):
-            return self.group.count(flag)[0] > 0
+        with self.context.hooks.around("around_communication"):
+            return self.state.group.count(flag)[0] > 0
 
     def gradients(self) -> list[paddle.Tensor]:
         """The step's gradients, for callbacks to read or to change in place."""
@@ -132,10 +117,10 @@ class Strategy(ABC):
         The main worker's running statistics win. Averaging them would make the result depend on
         how often checkpoints are written.
         """
-        if self.group.size > 1:
+        if self.state.group.size > 1:
             model = self.state.model
             buffers = {n: t for n, t in model.state_dict().items() if not hasattr(t, "trainable")}
-            share_weights(self.group, {**buffers, **running_statistics(model)})
+            share_weights(self.state.group, {**buffers, **running_statistics(model)})
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights. Only the main worker's result is kept."""

@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 from fleettrain import Callback, Trainer
-from fleettrain.strategies.local import Local
+from fleettrain.strategies.eager.exchange import Exchange
 from tests import jobs, plain
 
 QUICK = {"FLEETTRAIN_PEER_TIMEOUT": "8"}
@@ -26,7 +26,7 @@ TROUBLES = {
 
 def freeze_in_backward():
     """By then the other ranks are inside gloo, where no exception reaches them."""
-    Local.backward = lambda *_: TROUBLES["freezes"]()
+    Exchange.backward = lambda *_: TROUBLES["freezes"]()
 
 
 def train(trouble, rank):

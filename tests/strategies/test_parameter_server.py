@@ -277,9 +277,13 @@ def test_any_mode_is_plain_training_in_one_process(folder):
     assert_close(resumed(folder, "plain", 2, "geo"), resumed(folder, "plain-too", 2), 0)
 
 
-def test_a_subclass_that_knows_no_tables_is_refused():
-    with pytest.raises(ConfigError, match="Mine cannot train sparse tables"):
-        clicks(strategy=type("Mine", (DataParallel,), {})())
+def test_a_subclass_of_the_options_trains_tables_too(folder):
+    losses = []
+    for strategy in (None, type("Mine", (DataParallel,), {})()):
+        trainer = clicks(strategy=strategy)
+        losses.append(trainer.fit(Criteo(folder / "few"), batch_size=50)[0]["loss"])
+        assert trainer.model.embedding.num_rows > 0
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize(

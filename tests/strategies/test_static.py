@@ -164,7 +164,7 @@ def test_a_plug_in_device_is_refused():
     trainer = Trainer(mlp(), strategy=Static())
     trainer.state.device = "npu:0"
     with pytest.raises(ConfigError, match="not on npu:0"):
-        check_run(trainer._run.context)
+        check_run(trainer.state)
 
 
 def test_bad_labels_get_their_usual_message():

@@ -8,7 +8,7 @@ from fleettrain import Trainer
 from fleettrain.callbacks import AMP, Recompute
 from fleettrain.errors import ConfigError
 from fleettrain.strategies.static import graph, options
-from fleettrain.strategies.static.compat import static_fleet, static_graph
+from fleettrain.strategies.static.compat import meta_optimizers, programs
 from tests.strategies import static_cases as cases
 
 pytestmark = pytest.mark.skipif(
@@ -24,16 +24,16 @@ def operations(program):
 def build(monkeypatch):
     def build(fleet_strategy=None, resolved=False, model=None, **arguments):
         model = model or cases.mlp(nn.BatchNorm1D(8))
-        state = Trainer(model, cases.momentum(model), progress=False, **arguments)._run.context
-        state.device, state.world_size, startups = "gpu:0", 2, []
-        monkeypatch.setattr(static_graph.Memory, "start", lambda _, p: startups.append(p))
-        strategy = fleet_strategy if resolved else options.resolve(fleet_strategy, state)
+        context = Trainer(model, cases.momentum(model), progress=False, **arguments)._run.context
+        context.state.device, context.state.world_size, startups = "gpu:0", 2, []
+        monkeypatch.setattr(programs.Memory, "start", lambda _, p: startups.append(p))
+        strategy = fleet_strategy if resolved else options.resolve(fleet_strategy, context)
         batch = paddle.to_tensor(cases.X), paddle.to_tensor(cases.Y)
-        built = graph.Graph(state, strategy, static_graph.Memory(), batch)
-        programs = *startups, built.passes.program, built.update.program
-        return [operations(program) for program in programs]
+        built = graph.Graph(context, strategy, programs.Memory(), batch)
+        made = *startups, built.differentiate.program, built.update.program
+        return [operations(program) for program in made]
 
-    monkeypatch.setattr(static_fleet, "_nccl_started", False)
+    monkeypatch.setattr(meta_optimizers, "_nccl_started", False)
     return build
 
 
@@ -61,7 +61,7 @@ def test_callbacks_become_fleets_options(build):
     assert any(op.type == "cast" and op.attr("out_dtype") == int(half) for op in passes)
     assert types(passes).count("matmul_v2") > 3
     assert {"check_finite_and_unscale", "update_loss_scaling"} <= set(types(update))
-    (scale,) = (op for op in startup if op.output_arg_names == [static_fleet.LOSS_SCALE])
+    (scale,) = (op for op in startup if op.output_arg_names == [meta_optimizers.LOSS_SCALE])
     assert scale.attr("value") == 512
     with pytest.raises(ConfigError, match="only O1"):
         build(callbacks=[AMP("O2")])
@@ -76,7 +76,7 @@ def test_why_the_ring_options_are_refused(build):
     rings = cases.options(nccl_comm_num=2, use_hierarchical_allreduce=True)
     rings.hierarchical_allreduce_inter_nranks = 2
     asked = list(map(types, build(rings, resolved=True)))
-    static_fleet._nccl_started = False
+    meta_optimizers._nccl_started = False
     assert asked == list(map(types, build()))
 
 

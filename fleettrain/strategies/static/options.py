@@ -1,23 +1,23 @@
 """Which of fleet's options and which callbacks take effect under `Static`. The rest is refused."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
+from fleettrain.callbacks.base import StandIn
+from fleettrain.callbacks.hooks import invoke
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
-from fleettrain.strategies.static.compat import static_graph
-from fleettrain.strategies.static.compat.static_strategy import copy_of_strategy, options_set
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.strategies.engine import Context
+from fleettrain.strategies.static.compat import programs
+from fleettrain.strategies.static.compat.programs import PIR
+from fleettrain.strategies.static.compat.strategy import copy_of_strategy, options_set
 
 _CONFLICTS = [
     *(("localsgd", other) for other in ("dgc", "lamb", "lars", "recompute", "gradient_merge")),
     ("amp", "dgc"),
     ("lamb", "lars"),
-    ("sync_batch_norm", "gradient_merge"),  # ranks may have unequal numbers of passes
+    ("sync_batch_norm", "gradient_merge"),  # ranks may have unequal numbers of batches
 ]
 _ANYWHERE = {"gradient_merge", "find_unused_parameters"}
 _WITH_FLEET = {
@@ -52,10 +52,15 @@ _OPTIMIZERS = {
 _HOOKS_INSIDE = ("around_forward", "on_backward_start", "on_gradients")
 
 
-def built_in(state: State, name: str) -> Any:
-    """The run's callback of this built-in class, or None."""
-    found = (c for c in state.callbacks if name in [kind.__name__ for kind in type(c).__mro__])
-    return next(found, None)
+def stand_ins(state: State) -> list[StandIn]:
+    """What each callback wants of the graph."""
+    callbacks: list[Any] = state.callbacks
+    return [invoke(callback, "for_static_graph", state) for callback in callbacks]
+
+
+def _depth(callback: object, method: str) -> int:
+    """How far up from `callback` itself a method is defined."""
+    return [method in vars(owner) for owner in (callback, *type(callback).__mro__)].index(True)
 
 
 def check_run(state: State) -> None:
@@ -63,14 +68,15 @@ def check_run(state: State) -> None:
     # Where a device lacks a kernel, a program updates a copy on the CPU and the weights stay put.
     if state.device.partition(":")[0] not in ("cpu", "gpu"):
         raise ConfigError(f"Static runs on the CPU and on GPUs, not on {state.device}")
-    if what := static_graph.unsupported_in(state.optimizer):
+    if what := programs.unsupported_in(state.optimizer):
         raise ConfigError(f"Static cannot run an optimizer with {what}. Use the default strategy.")
     for callback in state.callbacks:
         for hook in _HOOKS_INSIDE:
-            if not getattr(callback, hook).__module__.startswith("fleettrain.callbacks."):
+            if _depth(callback, hook) < _depth(callback, "for_static_graph"):
                 raise ConfigError(
-                    f"{type(callback).__name__}.{hook} cannot run under Static, where the passes "
-                    "and their gradients are inside the graph. Use the default strategy."
+                    f"{type(callback).__name__}.{hook} cannot run under Static, where the model "
+                    "and its gradients are inside the graph. Use the default strategy, or say in "
+                    "for_static_graph what stands in for the hook."
                 )
 
 
@@ -92,7 +98,7 @@ def check_options(asked: set[str], device: str) -> None:
             raise refuse(option, "Paddle 2.6 and later never send the gradients that it compresses")
         if option not in _WITH_FLEET | _WITH_FLEET_ON_A_GPU:
             raise refuse(option, "it has no effect on a data-parallel static graph")
-        if static_graph.PIR:
+        if PIR:
             raise refuse(
                 option, f"fleet's static optimizers do not run on Paddle {paddle.__version__}"
             )
@@ -100,26 +106,26 @@ def check_options(asked: set[str], device: str) -> None:
             raise refuse(option, f"it needs a GPU, and this run is on {device}")
 
 
-def resolve(given: Any, state: State) -> Any:
+def resolve(given: Any, context: Context) -> Any:
     """The `DistributedStrategy` to hand to fleet, with the callbacks and `accumulate` in it."""
-    asked = options_set(given)
+    state, asked = context.state, options_set(given)
     if state.world_size == 1 or not (given and given.a_sync):
         asked -= SERVER_OPTIONS  # a script for servers also runs as one process
-    # On the CPU, AMP says by itself that it leaves the run in float32.
-    amp = built_in(state, "AMP") if state.device != "cpu" else None
-    recompute = built_in(state, "Recompute")
-    mapped = {"amp": amp, "recompute": recompute, "gradient_merge": state.accumulate > 1}
+    wishes = stand_ins(state)
+    amp = next((wish.amp for wish in wishes if wish.amp), None)
+    recompute = any(wish.recompute for wish in wishes)
+    mapped = {"amp": amp, "recompute": recompute, "gradient_merge": context.accumulate > 1}
     asked |= {option for option, used in mapped.items() if used}
     check_options(asked, state.device)
     for option in sorted(asked & _OPTIMIZERS.keys()):
         _check_optimizer(option, state.optimizer)
-    if static_graph.PIR:
+    if PIR:
         return None
 
     strategy = copy_of_strategy(given)
-    strategy.gradient_merge = state.accumulate > 1
-    if strategy.gradient_merge:  # the passes are weighted by their rows, so they are only added
-        strategy.gradient_merge_configs = {"k_steps": state.accumulate, "avg": False}
+    strategy.gradient_merge = context.accumulate > 1
+    if strategy.gradient_merge:  # micro-batches are weighted already, so they are only added
+        strategy.gradient_merge_configs = {"k_steps": context.accumulate, "avg": False}
     strategy.localsgd = strategy.localsgd and state.world_size > 1
     # Otherwise fleet also averages the gradients in every step, and local SGD is plain SGD.
     strategy.without_graph_optimization = not strategy.localsgd
@@ -129,7 +135,7 @@ def resolve(given: Any, state: State) -> Any:
     if strategy.recompute and not (recompute or strategy.recompute_configs["checkpoints"]):
         raise ConfigError("recompute has no checkpoints. Name layers with Recompute([...]).")
     if amp:
-        _add_amp(strategy, amp)
+        strategy.amp, strategy.amp_configs = True, dict(amp)
     if strategy.amp and (
         strategy.amp_configs["use_pure_fp16"] or strategy.amp_configs["use_pure_bf16"]
     ):
@@ -141,22 +147,8 @@ def _check_optimizer(option: str, optimizer: Any) -> None:
     (kinds, keeps_decay), kind = _OPTIMIZERS[option], type(optimizer).__name__
     if kind not in kinds:
         raise ConfigError(f"fleet's {option} needs {' or '.join(kinds)}, and would ignore {kind}")
-    if not keeps_decay and static_graph.has_weight_decay(optimizer):
+    if not keeps_decay and programs.has_weight_decay(optimizer):
         raise ConfigError(
             f"fleet's {option} replaces {kind} and its weight_decay. "
             f"Set {option}_weight_decay in {option}_configs instead."
         )
-
-
-def _add_amp(strategy: Any, amp: Any) -> None:
-    strategy.amp = True
-    strategy.amp_configs = {
-        "use_pure_fp16": amp.level == "O2",
-        "use_pure_bf16": amp.dtype == "bfloat16",
-        "custom_white_list": sorted(amp.white_list),
-        "custom_black_list": sorted(amp.black_list),
-        "incr_every_n_steps": amp.growth_interval,
-        "decr_every_n_nan_or_inf": 1,
-        "incr_ratio": 2.0,
-        "decr_ratio": 0.5,
-    }

@@ -1,7 +1,5 @@
 """`Static` in a job with servers: Paddle's own parameter server."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import socket
@@ -10,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,64 +18,64 @@ from fleettrain.data.plan import Batch
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.heartbeat import peer_timeout
 from fleettrain.distributed.joining import resolve
-from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.sparse.training.parts import load_parts, parts_of
 from fleettrain.sparse.training.tables import Tables
-from fleettrain.strategies.engine import Record, StepLoss, Strategy
+from fleettrain.strategies.engine import Context, Engine, Record, StepLoss
 from fleettrain.strategies.static import options, server_options
-from fleettrain.strategies.static.compat import static_graph, static_server
-from fleettrain.strategies.static.compat.static_graph import Memory
+from fleettrain.strategies.static.compat import programs, server
+from fleettrain.strategies.static.compat.programs import Memory
 from fleettrain.strategies.static.server_graph import Layout, ServerGraph, table_name
 from fleettrain.strategies.static.trace import Traces
 from fleettrain.utils.log import say
 
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
-
 _KEYS_PER_PULL = 1 << 16
 
 
-class PaddleServer(Strategy):
+class PaddleServerEngine(Engine):
     """The servers live for one `fit`. Workers copy the tables to evaluate and to save them."""
 
-    def __init__(self, fleet_strategy: Any) -> None:
+    def __init__(self, context: Context, fleet_strategy: Any) -> None:
+        super().__init__(context)
         self.fleet_strategy = fleet_strategy
-        self._worker: static_server.Worker | None = None
+        self._worker: server.Worker | None = None
         self._used = False
         self._behind = False  # the model has yet to get what the last steps sent
 
     def describe(self) -> str:
         return f"static graph on Paddle's parameter server ({'geo' if self._geo else 'async'})"
 
-    def connect(self, state: State, role: Role) -> None:
+    def start(self) -> None:
+        context, state, role = self.context, self.state, self.context.role
         optimizer = server_options.optimizer_of(state)
-        self._strategy = server_options.resolve(self.fleet_strategy, state, optimizer)
+        self._strategy = server_options.resolve(self.fleet_strategy, context, optimizer)
         self._geo = self._strategy.a_sync_configs["k_steps"] > 0
         self._servers = [resolve(address) for address in role.servers]
         addresses = [f"{host}:{port}" for host, port in self._servers]
         serves = role.kind == "server"
         for name in sparse_layers(state.model):
-            static_server.add_table(self._strategy, table_name(name), len(addresses))
-        static_server.join(serves, role.rank, role.world_size, addresses, self._strategy)
+            server.add_table(self._strategy, table_name(name), len(addresses))
+        server.join(serves, role.rank, role.world_size, addresses, self._strategy)
         if serves:
             Layout(state.model, optimizer, self._strategy)
             # Paddle's server only logs a port that is taken, and then ends as if it had served.
             socket.create_server(self._servers[role.rank]).close()
-            static_server.serve()
+            server.serve()
             sys.exit(0)
         master = role.master or next(iter(role.workers), None)
         if not master and role.world_size > 1:
             raise ConfigError("under Static the workers meet too, so set PADDLE_TRAINER_ENDPOINTS")
-        super().connect(state, dataclasses.replace(role, master=master))
-        self._copies = Tables(state.model, state.seed, Group(), None)
+        context.role = dataclasses.replace(role, master=master)
+        super().start()
+        self.group = state.group
+        self._copies = Tables(state.model, context.seed, Group(), None)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         state = self.state
         options.check_run(state)
-        if self._used or any(len(each.lookup.table) for each in self._copies.learners.values()):
+        if self._used or self._copies.has_rows():
             raise ConfigError(
                 "Paddle's server trains its tables from the start, in one call of fit. To go on "
                 "from trained tables, use ParameterServer()."
@@ -87,11 +85,13 @@ class PaddleServer(Strategy):
         self._memory = memory = Memory()
         memory.lend({parameter.name: parameter for parameter in layout.parameters})
         if self._geo:  # then the optimizer runs here
-            memory.lend(static_graph.optimizer_slots(state.optimizer, layout.parameters))
-        self._graphs = Traces(state, lambda data: ServerGraph(state, layout, memory, data))
+            memory.lend(programs.optimizer_slots(state.optimizer, layout.parameters))
+        self._graphs = Traces(
+            self.context, lambda data: ServerGraph(self.context, layout, memory, data)
+        )
         self._readers = {name: layout.reader(name, memory) for name in layout.tables}
         with _watching(self._servers), self.group.watched():
-            self._worker = worker = static_server.Worker(memory)
+            self._worker = worker = server.Worker(memory)
             self.group.barrier()  # the first worker has given the servers its weights
             try:
                 yield
@@ -107,22 +107,22 @@ class PaddleServer(Strategy):
         assert self._worker
         for batch in batches:  # one at most
             graph = self._graphs.get(batch.data)
-            with state.hooks.around("around_communication"):
+            with self.context.hooks.around("around_communication"):
                 if not self._geo:
                     self._worker.pull_dense()
-            with state.hooks.around("around_backward"):
-                outcome, keys = graph.run_pass(batch.data)
+            with self.context.hooks.around("around_backward"):
+                outcome, keys = graph.run(batch.data)
             if weight := batch.rows if outcome.weight is None else float(outcome.weight):
                 loss, faulty = outcome.loss.item(), not graph.gradients_are_finite()
                 record(outcome, batch.rows)
             for name, asked in keys:
                 self._note(name, asked)
-        with state.hooks.around("around_communication"):
+        with self.context.hooks.around("around_communication"):
             total, weights, faults = self.group.sum([loss * weight, weight, faulty])
         state.loss = total / weights if weights else 0.0
         self.check_finite(state.loss, not faults)
         if weight:
-            with state.hooks.around("around_update"):
+            with self.context.hooks.around("around_update"):
                 memory.set_rate(state.optimizer.get_lr(), "float32")
                 graph.update()
         memory.take_back()
@@ -155,7 +155,7 @@ class PaddleServer(Strategy):
         self._memory.take_back()
         weights = self.group.broadcast(get_weights(self.state.model))
         for name, tensor in self.state.model.state_dict().items():
-            static_server.replace(tensor, weights[name])
+            server.replace(tensor, weights[name])
 
     def parts(self, with_optimizer: bool) -> Iterator[Any]:
         return parts_of(self._copies, with_optimizer=False)

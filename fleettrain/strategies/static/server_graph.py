@@ -1,12 +1,9 @@
 """The programs of a job on Paddle's own parameter server."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,12 +14,11 @@ from fleettrain.core.loss import StepOutput
 from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers
-from fleettrain.strategies.static.compat import static_graph, static_server
-from fleettrain.strategies.static.compat.static_graph import Memory, Runner
+from fleettrain.strategies.engine import Context
+from fleettrain.strategies.static.compat import programs, server
+from fleettrain.strategies.static.compat.programs import Memory, Runner
 from fleettrain.strategies.static.trace import Trace, feed
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.utils.patching import patched
 
 
 def table_name(layer_name: str) -> str:
@@ -30,9 +26,7 @@ def table_name(layer_name: str) -> str:
 
 
 def _look_up(name: str, layer: Any, keys: Any) -> Any:
-    return static_server.look_up(
-        table_name(name), keys, layer.dim, layer.lookup.table.spec.init_scale
-    )
+    return server.look_up(table_name(name), keys, layer.dim, layer.lookup.table.spec.init_scale)
 
 
 class Layout:
@@ -46,15 +40,15 @@ class Layout:
         trainable = [p for p in parameters_of(optimizer) if not p.stop_gradient]
         self.parameters = [p for p in trainable if p.name not in handles]
         self.optimizer, self.strategy = optimizer, strategy
-        with static_graph.building(static_graph.new_program(), static_graph.new_program()):
+        with programs.building(programs.new_program(), programs.new_program()):
             self._program = self.minimize(paddle.zeros([]))
 
     def minimize(self, loss: Any) -> Any:
         """The worker's program, in which every parameter takes part, so that all agree on them."""
         block = loss.block
         keys = paddle.zeros([1, 1], "int64")
-        with static_graph.capturing():
-            pairs = [(p, static_graph.variable_of(p)) for p in self.parameters]
+        with programs.capturing():
+            pairs = [(p, programs.variable_of(p)) for p in self.parameters]
             terms = [
                 layer(keys) for layer in self.embeddings if not _read(block, layer.weight.name)
             ]
@@ -63,11 +57,11 @@ class Layout:
                 terms.append(_look_up(name, layer, keys))
         terms += [variable for p, variable in pairs if not _read(block, p.name)]
         loss = sum((0 * term.sum() for term in terms), loss)
-        return static_server.minimize(loss, self.optimizer, pairs, self.strategy)
+        return server.minimize(loss, self.optimizer, pairs, self.strategy)
 
     def reader(self, name: str, memory: Memory) -> Any:
         """A function from keys to their rows on the servers."""
-        return static_server.reader(self._program, table_name(name), memory)
+        return server.reader(self._program, table_name(name), memory)
 
 
 def _read(block: Any, name: str) -> bool:
@@ -75,29 +69,27 @@ def _read(block: Any, name: str) -> bool:
 
 
 class ServerGraph:
-    """For one layout of batch: a pass that reads from the servers, and an update for them."""
+    """For one layout of batch: a program that reads from the servers, and an update for them."""
 
-    def __init__(self, state: State, layout: Layout, memory: Memory, data: Any) -> None:
+    def __init__(self, context: Context, layout: Layout, memory: Memory, data: Any) -> None:
         self._keys: list[tuple[str, Any]] = []
-        main, startup = static_graph.new_program(), static_graph.new_program()
-        with static_graph.building(main, startup):
+        main, startup = programs.new_program(), programs.new_program()
+        with programs.building(main, startup):
             with self._on_servers(layout):
-                self._trace = trace = Trace(state, data)
+                self._trace = trace = Trace(context, data)
             program = layout.minimize(trace.loss.reshape([]))
-            passes, update, self._gradients = static_server.cut(program)
+            backward, update, self._gradients = server.cut(program)
         known = {name: t for name, t in trace.tensors.items() if name not in memory.tensors}
         memory.lend(known)
         fetch = [variable.name for variable in [*(keys for _, keys in self._keys), *trace.fetch]]
-        self._passes, self.update = Runner(passes, memory, fetch), Runner(update, memory)
+        self._differentiate, self.update = Runner(backward, memory, fetch), Runner(update, memory)
         self._memory = memory
 
     @contextmanager
     def _on_servers(self, layout: Layout) -> Iterator[None]:
         with ExitStack() as stack:
             for name, layer in layout.tables.items():
-                stack.enter_context(
-                    patch.dict(vars(layer), forward=partial(self._embed, name, layer))
-                )
+                stack.enter_context(patched(layer, "forward", partial(self._embed, name, layer)))
             yield
 
     def _embed(self, name: str, layer: Any, ids: Any) -> Any:
@@ -106,17 +98,17 @@ class ServerGraph:
             raise ConfigError("Static cannot send ragged slots to a server. Use ParameterServer().")
         keys = ids = ids.astype("int64")
         if layer.per_slot and len(ids.shape) > 1:
-            keys = paddle.bitwise_xor(ids, static_server.constant(layer.salts(ids.shape[-1])))
-        self._keys.append((name, static_graph.kept(keys)))
+            keys = paddle.bitwise_xor(ids, server.constant(layer.salts(ids.shape[-1])))
+        self._keys.append((name, programs.kept(keys)))
         rows = _look_up(name, layer, keys).reshape([*ids.shape, layer.dim])
         if layer.padding_idx is not None:
-            used = ids != static_server.constant(np.array([layer.padding_idx]))
+            used = ids != server.constant(np.array([layer.padding_idx]))
             rows = rows * used.astype("float32").unsqueeze(-1)
         return rows
 
-    def run_pass(self, data: Any) -> tuple[StepOutput, list[tuple[str, np.ndarray]]]:
+    def run(self, data: Any) -> tuple[StepOutput, list[tuple[str, np.ndarray]]]:
         """The outcome, and the keys that each table was asked for."""
-        fetched = iter(self._passes(feed(data)))
+        fetched = iter(self._differentiate(feed(data)))
         keys = [(name, next(fetched)) for name, _ in self._keys]
         return self._trace.outcome(fetched), keys
 

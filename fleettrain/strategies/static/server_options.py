@@ -1,21 +1,18 @@
 """What Paddle's own parameter server would drop, swap or crash on."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
 from fleettrain.compat.optimizer import parameters_of, scheduler_of
 from fleettrain.compat.optimizer_settings import learning_rate_factor, parameter_groups
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers
+from fleettrain.strategies.engine import Context
 from fleettrain.strategies.static import options
-from fleettrain.strategies.static.compat import static_graph
-from fleettrain.strategies.static.compat.static_strategy import copy_of_strategy, options_set
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.strategies.static.compat import programs
+from fleettrain.strategies.static.compat.strategy import copy_of_strategy, options_set
 
 
 def _refuse(what: str) -> ConfigError:
@@ -29,9 +26,9 @@ def optimizer_of(state: State) -> Any:
     return state.optimizer or paddle.optimizer.Adam(parameters=state.model.parameters())
 
 
-def resolve(given: Any, state: State, optimizer: Any) -> Any:
+def resolve(given: Any, context: Context, optimizer: Any) -> Any:
     """The `DistributedStrategy` for this job, if that server can run it as the script asks."""
-    strategy = copy_of_strategy(given)
+    state, strategy = context.state, copy_of_strategy(given)
     if not strategy.a_sync:
         raise _refuse("crashes in sync mode")
     for option in sorted(options_set(given) - options.SERVER_OPTIONS):
@@ -45,11 +42,11 @@ def resolve(given: Any, state: State, optimizer: Any) -> Any:
 
     if state.device != "cpu":
         raise _refuse("needs device='cpu'")
-    if state.accumulate > 1:
-        raise _refuse("cannot accumulate passes")
-    for name in ("Checkpoint", "EMA", "Recompute"):
-        if options.built_in(state, name):
-            raise _refuse(f"cannot work with {name}")
+    if context.accumulate > 1:
+        raise _refuse("cannot accumulate micro-batches")
+    for callback, wish in zip(state.callbacks, options.stand_ins(state), strict=True):
+        if wish.needs_weights or wish.recompute:
+            raise _refuse(f"cannot work with {type(callback).__name__}")
     kinds = {isinstance(layer, TableLayer) for layer in sparse_layers(state.model).values()}
     if steps and True in kinds:
         raise _refuse("needs nn.Embedding(sparse=True) for geo, and cannot take a SparseEmbedding")
@@ -63,7 +60,7 @@ def _check_optimizer(
     optimizer: Any, model: paddle.nn.Layer, on_servers: bool, tables: bool
 ) -> None:
     kind = type(optimizer).__name__
-    if kind not in ("SGD", "Adam") or static_graph.unsupported_in(optimizer):
+    if kind not in ("SGD", "Adam") or programs.unsupported_in(optimizer):
         raise _refuse(f"has only plain SGD and Adam, not this {kind}")
     parameters = parameters_of(optimizer)
     trained = {parameter.name for parameter in parameters if not parameter.stop_gradient}

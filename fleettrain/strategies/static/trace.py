@@ -1,12 +1,10 @@
 """From the user's model and one batch to the forward part of a Program."""
 
-from __future__ import annotations
-
 import random
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import paddle
@@ -15,15 +13,13 @@ from fleettrain.compat.optimizer import parameters_of
 from fleettrain.compat.tensors import assign, to_numpy, wrap
 from fleettrain.core import seeding
 from fleettrain.core.loss import StepOutput
-from fleettrain.core.objective import Objective
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.strategies.static.compat import static_graph
-from fleettrain.strategies.static.compat.static_guards import buffers_kept, guarded, is_paddle
+from fleettrain.strategies.engine import Context
+from fleettrain.strategies.static.compat import programs
+from fleettrain.strategies.static.compat.guards import buffers_kept, guarded, is_paddle
 from fleettrain.utils import tree
 from fleettrain.utils.log import say
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.utils.patching import patched
 
 T = TypeVar("T")
 _KEPT = 32
@@ -44,10 +40,10 @@ def feed(data: Any) -> dict[str, paddle.Tensor]:
 class Traces(Generic[T]):
     """Builds a graph for each layout of batch and state of the model, and keeps the recent ones."""
 
-    def __init__(self, state: State, build: Callable[[Any], T]) -> None:
-        self._state, self._build = state, build
-        self._layers = state.objective.sublayers()
-        self._parameters = state.objective.parameters()
+    def __init__(self, context: Context, build: Callable[[Any], T]) -> None:
+        self._context, self._build = context, build
+        self._layers = context.objective.sublayers()
+        self._parameters = context.objective.parameters()
         self._graphs: dict[Any, T] = {}
         self._warned = False
 
@@ -55,7 +51,7 @@ class Traces(Generic[T]):
         modes = [layer.training for layer in self._layers]
         key = _layout(data), *modes, *(p.stop_gradient for p in self._parameters)
         if not self._graphs:
-            _rehearse(self._state, data)
+            _rehearse(self._context, data)
         graph = self._graphs.pop(key, None) or self._build(data)
         self._graphs[key] = graph
         if len(self._graphs) > _KEPT:
@@ -72,8 +68,8 @@ class Trace:
     Shapes are exact. With a free dimension, `x.shape[0]` would be -1 and arithmetic on it wrong.
     """
 
-    def __init__(self, state: State, data: Any, marked: Iterable[paddle.nn.Layer] = ()) -> None:
-        objective = state.objective
+    def __init__(self, context: Context, data: Any, marked: Iterable[paddle.nn.Layer] = ()) -> None:
+        state, objective = context.state, context.objective
         inputs = (paddle.static.data(name, t.shape, t.dtype) for name, t in feed(data).items())
         batch = tree.map_leaves(lambda v: next(inputs) if isinstance(v, paddle.Tensor) else v, data)
         trainable = [p for p in parameters_of(state.optimizer) if not p.stop_gradient]
@@ -84,9 +80,9 @@ class Trace:
                 stack.callback(layer.register_forward_post_hook(self._mark).remove)
             # Export needs real tensors as its example, so the variables must not stay there.
             stack.callback(setattr, objective.seen, "example", objective.seen.example)
-            stack.enter_context(_uncompiled(objective))
-            with _explained(state.model), static_graph.capturing() as found, guarded(objective):
-                self.pairs = [(p, static_graph.variable_of(p)) for p in trainable]
+            stack.enter_context(patched(objective, "compiles", False))
+            with _explained(state.model), programs.capturing() as found, guarded(objective):
+                self.pairs = [(p, programs.variable_of(p)) for p in trainable]
                 outcome = objective(batch)
         self.tensors = {tensor.name: tensor for tensor, _ in found}
         self.loss, self.weight = outcome.loss, outcome.weight
@@ -94,25 +90,19 @@ class Trace:
             outcome = outcome._replace(output=None, label=None)  # no need to copy them out
         self._outcome, self._on_cpu = outcome, state.device == "cpu"
         self.fetch = [
-            static_graph.kept(leaf)
-            for leaf in tree.leaves(outcome)
-            if static_graph.is_variable(leaf)
+            programs.kept(leaf) for leaf in tree.leaves(outcome) if programs.is_variable(leaf)
         ]
 
     def _mark(self, layer: paddle.nn.Layer, inputs: Any, outputs: Any) -> None:
         for leaf in tree.leaves((inputs, outputs)):
-            if (
-                static_graph.is_variable(leaf)
-                and not leaf.is_data
-                and leaf.name not in self.borders
-            ):
+            if programs.is_variable(leaf) and not leaf.is_data and leaf.name not in self.borders:
                 self.borders.append(leaf.name)
 
     def outcome(self, fetched: Iterable[np.ndarray]) -> StepOutput:
         """What a run gave, from the values of `fetch`."""
         values = map(wrap if self._on_cpu else paddle.to_tensor, fetched)
         return tree.map_leaves(
-            lambda leaf: next(values) if static_graph.is_variable(leaf) else leaf, self._outcome
+            lambda leaf: next(values) if programs.is_variable(leaf) else leaf, self._outcome
         )
 
 
@@ -120,32 +110,23 @@ class Trace:
 def statistics_kept(model: paddle.nn.Layer) -> Iterator[None]:
     """Undo what a forward pass does to the model."""
     tensors = [*(p for p in model.parameters() if p.stop_gradient), *model.buffers()]
-    before = [(tensor, to_numpy(tensor)) for tensor in tensors if static_graph.has_memory(tensor)]
+    before = [(tensor, to_numpy(tensor)) for tensor in tensors if programs.has_memory(tensor)]
     with buffers_kept(model):
         yield
     for tensor, value in before:
         assign(tensor, value)
 
 
-@contextmanager
-def _uncompiled(objective: Objective) -> Iterator[None]:
-    before, objective.compiles = objective.compiles, False
-    try:
-        yield
-    finally:
-        objective.compiles = before
-
-
-def _rehearse(state: State, data: Any) -> None:
-    """One dynamic pass that leaves no mark, in which unfit data gets its usual error."""
+def _rehearse(context: Context, data: Any) -> None:
+    """One dynamic forward pass that leaves no mark, in which unfit data gets its usual error."""
     randomness = paddle.get_rng_state()
     with (
-        statistics_kept(state.model),
+        statistics_kept(context.state.model),
         seeding.generators_kept(),
-        _uncompiled(state.objective),
+        patched(context.objective, "compiles", False),
         paddle.no_grad(),
     ):
-        state.objective(data)
+        context.objective(data)
     paddle.set_rng_state(randomness)
 
 

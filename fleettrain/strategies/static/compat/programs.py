@@ -31,10 +31,10 @@ _OPTIMIZERS = ("Optimizer", "Adam", "AdamW")
 class Halves(NamedTuple):
     """A training program, cut before the update so that a bad step can be left unapplied."""
 
-    passes: Any  # forward and backward, once for each batch
+    differentiate: Any  # forward and backward, once for each batch
     update: Any
     gradients: dict[str, Tensor]  # the variables that the halves share, each with its parameter
-    seeds: Sequence[str] = ()  # variables that need a random int32 before each pass
+    seeds: Sequence[str] = ()  # variables that need a random int32 before each batch
 
 
 def static_mode() -> Any:

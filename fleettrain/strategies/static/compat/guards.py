@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import paddle
 from paddle.base import framework
 from paddle.base.dygraph import base as dygraph
 from paddle.nn import Layer
 
-from fleettrain.strategies.static.compat.static_graph import PIR, is_variable, variable_of
+from fleettrain.strategies.static.compat.programs import PIR, is_variable, variable_of
+from fleettrain.utils.patching import patched
 
 _REFUSED = {
     "__bool__": "a traced tensor has no value for `if` to test; use paddle.where",
@@ -65,16 +65,16 @@ def _no_grad_honoured() -> Iterator[None]:
         return op
 
     with (
-        patch.object(dygraph, "is_grad_enabled", lambda: modes[-1]),
-        patch.object(dygraph, "_set_grad_enabled", modes.append),
-        patch.object(framework.Block, "append_op", append_op),
+        patched(dygraph, "is_grad_enabled", lambda: modes[-1]),
+        patched(dygraph, "_set_grad_enabled", modes.append),
+        patched(framework.Block, "append_op", append_op),
     ):
         yield
 
 
 @contextmanager
 def buffers_kept(model: Layer) -> Iterator[None]:
-    """Give each layer back the tensors that its buffers were, should a pass assign others."""
+    """Give each layer back the tensors that its buffers were, should `forward` assign others."""
     before = [(layer, dict(layer._buffers)) for layer in model.sublayers(include_self=True)]
     try:
         yield
@@ -105,16 +105,16 @@ def guarded(model: Layer) -> Iterator[None]:
     with ExitStack() as stack:
         for name, message in _REFUSED.items():
             stock = getattr(kind, name, lambda _: True)
-            stack.enter_context(patch.object(kind, name, _refusing(stock, message), create=True))
-        stack.enter_context(patch.object(kind, "shape", _true_shape(vars(kind)["shape"])))
-        stack.enter_context(patch.object(Layer, "__setattr__", _setting(Layer.__setattr__)))
+            stack.enter_context(patched(kind, name, _refusing(stock, message)))
+        stack.enter_context(patched(kind, "shape", _true_shape(vars(kind)["shape"])))
+        stack.enter_context(patched(Layer, "__setattr__", _setting(Layer.__setattr__)))
         stack.enter_context(buffers_kept(model))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("error", "In static graph mode, .* does not perform inplace")
         for layer in model.sublayers() if PIR else ():
             if weights := vars(layer).get("_all_weights"):  # an RNN's list escapes the capture
                 variables = [variable_of(weight) for weight in weights]
-                stack.enter_context(patch.dict(vars(layer), _all_weights=variables))
+                stack.enter_context(patched(layer, "_all_weights", variables))
         if not PIR:
             stack.enter_context(_no_grad_honoured())
         yield

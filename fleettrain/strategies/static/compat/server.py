@@ -15,9 +15,9 @@ from paddle.distributed.ps.utils.public import get_the_one_recv_context
 from paddle.optimizer import Optimizer
 
 from fleettrain.compat.tensors import wrap
-from fleettrain.strategies.static.compat import static_fleet, static_graph
-from fleettrain.strategies.static.compat.static_graph import Memory, Runner
-from fleettrain.strategies.static.compat.static_strategy import quiet
+from fleettrain.strategies.static.compat import meta_optimizers, programs
+from fleettrain.strategies.static.compat.programs import Memory, Runner
+from fleettrain.strategies.static.compat.strategy import quiet
 
 # By default a worker holds its gradients back until it has a dozen, and sends their sum as one
 # update. Naming any flag drops the four that Paddle sets itself, so they are repeated.
@@ -32,7 +32,7 @@ _ROWS = paddle.base.core.VarDesc.VarType.SELECTED_ROWS
 
 @contextmanager
 def _in_fleet() -> Iterator[None]:
-    with static_graph.static_mode(), quiet(), warnings.catch_warnings():
+    with programs.static_mode(), quiet(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about defaults, and about a gloo group of its own
         yield
 
@@ -78,8 +78,8 @@ def minimize(
     loss: Any, optimizer: Optimizer, pairs: Sequence[tuple[Tensor, Any]], strategy: Any
 ) -> Any:
     """Let fleet complete the default programs, and return the worker's."""
-    static_fleet.declare(pairs)
-    copy = static_graph.static_optimizer(optimizer, pairs)
+    meta_optimizers.declare(pairs)
+    copy = programs.static_optimizer(optimizer, pairs)
     block = loss.block
     tables = [p for p in block.all_parameters() if p.type == _ROWS]
     with _in_fleet():
@@ -93,16 +93,16 @@ def cut(program: Any) -> tuple[Any, Any, dict[str, bool]]:
     """Cut before anything is sent or updated: both halves, and which gradients are sparse."""
     block = program.global_block()
     first = next(i for i, op in enumerate(block.ops) if op.type in _SENDING or is_optimizer_op(op))
-    passes, update, shared = static_fleet.cut(program, first)
-    return passes, update, {n: block.var(n).type == _ROWS for n in shared if "@GRAD" in n}
+    backward, update, shared = meta_optimizers.cut(program, first)
+    return backward, update, {n: block.var(n).type == _ROWS for n in shared if "@GRAD" in n}
 
 
 def reader(program: Any, table: str, memory: Memory) -> Callable[[np.ndarray], np.ndarray]:
     """A function from keys to their rows, made from the look-up in a worker's `program`."""
     ops = program.global_block().ops
     found = next(op for op in ops if "W" in op.input_names and op.input("W") == [table])
-    main = static_graph.new_program()
-    with static_graph.building(main, static_graph.new_program()):
+    main = programs.new_program()
+    with programs.building(main, programs.new_program()):
         block, keys = main.global_block(), static.data("keys", [None, 1], "int64")
         weight = block._clone_variable(program.global_block().var(table))
         rows = block.create_var(dtype="float32")

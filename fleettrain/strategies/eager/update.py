@@ -1,34 +1,50 @@
 """Applying dense gradients."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import paddle
 
 from fleettrain.compat.direct_update import direct_update
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state, parameters_of
 from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.cpu import tuning
+from fleettrain.strategies.engine import Context
+
+#: Computes the gradients again and returns the loss, for an optimizer that searches.
+Closure = Callable[[], paddle.Tensor]
 
 
-class Updater:
+class Update:
     """Gives the result of `optimizer.step(); optimizer.clear_grad()`, faster.
 
     `clear_grad` fills gradients with zeros, which the next backward pass then adds to. Dropping
-    them saves both passes over memory. The zeros matter only for a parameter that sits a step out,
+    them saves both sweeps over memory. The zeros matter only for a parameter that sits a step out,
     which momentum and decay still move, so only that one gets them.
     """
 
-    def __init__(self, optimizer: paddle.optimizer.Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(
+        self, context: Context, optimizer: paddle.optimizer.Optimizer, dense: list[paddle.Tensor]
+    ) -> None:
+        self.context, self.optimizer, self.dense = context, optimizer, dense
         self.parameters = parameters_of(optimizer)
         self.started: set[str] = set()  # names of the parameters that have had a gradient
         self._direct: Callable[[list[paddle.Tensor]], None] | None = None
         self._present: list[bool] = []  # which parameters had a gradient in the last step
 
+    def training(self) -> AbstractContextManager[None]:
+        """Surrounds `fit`. Afterwards the optimizer has its whole state, for any strategy."""
+        return nullcontext()
+
     def gradients(self) -> list[paddle.Tensor]:
+        """The gradients that `apply` would use."""
         return [found for p in self.parameters if (found := gradient(p)) is not None]
 
-    def update(self) -> None:
+    def apply(self, closure: Closure) -> None:
+        """Clip the gradients, and move the parameters."""
+        if isinstance(self.optimizer, paddle.optimizer.LBFGS):
+            return self.optimizer.step(closure)
         gradients = [None if p.stop_gradient else self._gradient(p) for p in self.parameters]
         present = [found is not None for found in gradients]
         gradients = [found for found in gradients if found is not None]
@@ -49,3 +65,15 @@ class Updater:
             zero_gradient(parameter)
             return gradient(parameter)
         return found
+
+    def state_dict(self) -> dict[str, Any]:
+        """On every worker: a host copy of the optimizer's state, which is whole on the main one."""
+        model = self.context.state.model
+        started = [path for path, p in model.named_parameters() if p.name in self.started]
+        return {**optimizer_state(self.optimizer, model), "started": started}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take back the `state_dict` of any kind of update."""
+        model, paths = self.context.state.model, set(state_dict.get("started", ()))
+        load_optimizer_state(self.optimizer, model, state_dict)
+        self.started = {p.name for path, p in model.named_parameters() if path in paths}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,9 +13,10 @@ from paddle.framework.ir import apply_build_strategy
 from paddle.optimizer import Optimizer
 
 from fleettrain.errors import ConfigError
-from fleettrain.strategies.static.compat import static_graph
-from fleettrain.strategies.static.compat.static_graph import Halves, Memory
-from fleettrain.strategies.static.compat.static_strategy import quiet
+from fleettrain.strategies.static.compat import programs
+from fleettrain.strategies.static.compat.programs import Halves, Memory
+from fleettrain.strategies.static.compat.strategy import quiet
+from fleettrain.utils.patching import patched
 
 LOSS_SCALE = "loss_scaling_0"
 _META_OPTIMIZERS = {
@@ -59,7 +59,7 @@ def minimize(
     start_nccl = ranks > 1 and not on_cpu and not _nccl_started
     with quiet(), _communicator(start_nccl):
         fleet.init(role, is_collective=True, strategy=strategy)
-        distributed = fleet.distributed_optimizer(static_graph.static_optimizer(optimizer, pairs))
+        distributed = fleet.distributed_optimizer(programs.static_optimizer(optimizer, pairs))
         distributed.minimize(loss, startup)
     _nccl_started |= start_nccl
 
@@ -90,14 +90,14 @@ def minimize(
         _move_to_gloo(main)
     ops = main.global_block().ops
     last = max(i for i, op in enumerate(ops) if is_backward_op(op) or op.type == "depend")
-    passes, update, carried = cut(main, last + 1)
+    backward, update, carried = cut(main, last + 1)
     parameters = {parameter.name: parameter for parameter, _ in pairs}
     gradients = {
         name: parameters[name.partition("@GRAD")[0].removesuffix(".cast_fp16")]
         for name in carried
         if "@GRAD" in name
     }
-    return Halves(passes, update, gradients, seeds)
+    return Halves(backward, update, gradients, seeds)
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def _communicator(start: bool) -> Iterator[None]:
         if start and arguments[4] == 0:  # the ring
             stock(self, *arguments)
 
-    with mock.patch.object(CollectiveHelper, "_init_communicator", init):
+    with patched(CollectiveHelper, "_init_communicator", init):
         yield
 
 

@@ -8,38 +8,38 @@ import paddle
 from paddle import Tensor, static
 from paddle.optimizer import Optimizer
 
-from fleettrain.strategies.static.compat import static_graph
-from fleettrain.strategies.static.compat.static_graph import Halves
+from fleettrain.strategies.static.compat import programs
+from fleettrain.strategies.static.compat.programs import Halves
 
 
 def differentiate(
     loss: Any, optimizer: Optimizer, pairs: Sequence[tuple[Tensor, Any]], ranks: int
 ) -> Halves:
-    """Passes add their gradients to sums, and the update averages those over the ranks."""
+    """Micro-batches add their gradients to sums, and the update averages those over the ranks."""
     variables = [variable for _, variable in pairs]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Tensor do not have 'place'")  # Paddle's own doing
-        copy = static_graph.static_optimizer(optimizer, pairs)
+        copy = programs.static_optimizer(optimizer, pairs)
         gradients = copy.backward(loss, parameters=variables)
     by_name = {variable.name: gradient for variable, gradient in gradients}
     trained = [parameter for parameter, _ in pairs if parameter.name in by_name]
     for parameter in trained:
         paddle._C_ops.add_(_sum_of(parameter), by_name[parameter.name])
-    passes, update = static.default_main_program(), static.Program()
+    backward, update = static.default_main_program(), static.Program()
 
-    with static_graph.building(update, static.Program()):
-        with static_graph.capturing():
-            pairs = [(parameter, static_graph.variable_of(parameter)) for parameter in trained]
+    with programs.building(update, static.Program()):
+        with programs.capturing():
+            pairs = [(parameter, programs.variable_of(parameter)) for parameter in trained]
         sums = [_sum_of(parameter) for parameter in trained]
         for total in sums if ranks > 1 else ():
             paddle.distributed.all_reduce(total)
         means = [total.scale(1 / ranks) if ranks > 1 else total for total in sums]
-        static_graph.static_optimizer(optimizer, pairs)._apply_optimize(
+        programs.static_optimizer(optimizer, pairs)._apply_optimize(
             None, None, [(variable, mean) for (_, variable), mean in zip(pairs, means, strict=True)]
         )
         for total in sums:
             paddle._C_ops.fill_(total, 0.0)
-    return Halves(passes, update, {_name(parameter): parameter for parameter in trained})
+    return Halves(backward, update, {_name(parameter): parameter for parameter in trained})
 
 
 def _name(parameter: Tensor) -> str:

@@ -1,18 +1,12 @@
 """Keeping the ranks in step while BatchNorm exchanges its statistics."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
 
 import paddle
 
 from fleettrain.compat.batch_norm import shared_statistics
-from fleettrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.strategies.engine import Context
 
 _DONE, _FORWARD, _BACKWARD = range(3)
 
@@ -24,19 +18,19 @@ class SyncBatchNorm:
     batch, they travel as host messages, which an idle rank can answer without knowing the model.
     """
 
-    def __init__(self, state: State) -> None:
-        if state.objective.compiles:
-            raise ConfigError("sync_batch_norm cannot be compiled, so leave out compile=True")
-        self._state, self._group = state, state.group
+    def __init__(self, context: Context) -> None:
+        self._context, self._group = context, context.state.group
         self._phase, self._everyone = _DONE, True
 
     def applied(self) -> AbstractContextManager[None]:
-        return shared_statistics(self._state.model, lambda: self._phase != _DONE, self._total)
+        """Surrounds `fit`. Layers in eval mode keep to their running statistics."""
+        model = self._context.state.model
+        return shared_statistics(model, lambda: self._phase != _DONE, self._total)
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Surrounds the passes of a step."""
-        hook = self._state.objective.register_forward_pre_hook(lambda *_: self._begin(_FORWARD))
+        """Surrounds the micro-batches of a step."""
+        hook = self._context.objective.register_forward_pre_hook(lambda *_: self._begin(_FORWARD))
         try:
             yield
         finally:
@@ -44,15 +38,17 @@ class SyncBatchNorm:
             self._phase = _DONE
 
     def begin_backward(self) -> None:
+        """Call before each backward pass."""
         self._begin(_BACKWARD)
 
-    def end_passes(self) -> None:
+    def finish(self) -> None:
+        """Call after the last micro-batch, to serve the ranks that have more."""
         self._begin(_DONE)
 
     def _begin(self, phase: int) -> None:
         """End this rank's last phase, and sit out the others' until it is the turn of `phase`."""
         group = self._group
-        with self._state.hooks.around("around_communication"):
+        with self._context.hooks.around("around_communication"):
             if self._phase != _DONE and not self._everyone:
                 group.gather(None)
             while True:

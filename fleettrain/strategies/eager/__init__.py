@@ -1,0 +1,1 @@
+"""A dynamic-graph step, composed of an exchange, updates and any sparse tables."""

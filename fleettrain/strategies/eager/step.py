@@ -1,0 +1,195 @@
+"""The one dynamic-graph step."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import paddle
+
+from fleettrain.compat.tensors import all_finite
+from fleettrain.data.plan import Batch
+from fleettrain.strategies.eager.exchange import Exchange
+from fleettrain.strategies.eager.tables import Placement
+from fleettrain.strategies.eager.update import Update
+from fleettrain.strategies.engine import Agreement, Context, Engine, Record, StepLoss
+from fleettrain.utils.signals import uninterrupted
+
+#: Makes the update of one optimizer, given the model's dense parameters.
+MakeUpdate = Callable[[Context, paddle.optimizer.Optimizer, list[paddle.Tensor]], Update]
+
+
+class EagerEngine(Engine):
+    """Differentiates the micro-batches, exchanges, and updates the tables and the dense weights.
+
+    Args:
+        exchange: how the workers share gradients or weights.
+        make_update: how an optimizer is applied.
+        placement: where any sparse tables are.
+        notes: the options in effect, for the summary.
+        check: refuses, before each `fit`, a model or an optimizer that these parts cannot train.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        exchange: Exchange,
+        make_update: MakeUpdate,
+        placement: Placement,
+        notes: Sequence[str],
+        check: Callable[[], None],
+    ) -> None:
+        super().__init__(context)
+        self.exchange, self.placement = exchange, placement
+        self.updates: Sequence[Update] = ()  # one for each optimizer of the latest `fit`
+        self._make_update, self._notes, self._check = make_update, notes, check
+
+    def describe(self) -> str:
+        return ", ".join([self.placement.describe() or self.exchange.describe(), *self._notes])
+
+    def start(self) -> None:
+        if self.context.role.servers:  # the workers may know no other place to meet
+            self.placement.connect()
+        super().start()
+        self.placement.refresh()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._check()
+        self.placement.refresh()
+        tables, optimizers = self.placement.tables, [self.state.optimizer]
+        dense = self.context.objective.parameters()
+        self._parameters = dense = tables.dense(dense) if tables else dense
+        started = {update.optimizer: update.started for update in self.updates}
+        with ExitStack() as stack:
+            self._clear_gradients()
+            stack.callback(self._clear_gradients)
+            if tables:
+                joint = self.placement.connection is not None and self.exchange.in_lockstep
+                stack.enter_context(tables.training(optimizers, joint))
+            self.updates = [self._make_update(self.context, each, dense) for each in optimizers]
+            for update in self.updates:
+                update.started = started.get(update.optimizer, set())
+                stack.enter_context(update.training())
+            stack.enter_context(self.exchange.training(dense, self.updates))
+            yield
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        self.exchange.begin_evaluation()
+        return super().evaluating()
+
+    def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
+        return self.exchange.agree(has_data, rows, requests)
+
+    def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
+        rows, tables = self.exchange.begin_step(batches, rows), self.placement.tables
+        if tables is None:
+            return self.exchange.end_step(self._step(batches, rows, record))
+        with uninterrupted():
+            tables.begin_step()
+            loss = self._step(batches, rows, record)
+            if self.state.skipped:
+                tables.discard()
+            if self.placement.connection:
+                self.placement.connection.flush()
+        return self.exchange.end_step(loss)
+
+    def _step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
+        state, hooks = self.state, self.context.hooks
+        loss = self._differentiate(batches, rows, record)
+        state.loss = loss.mean
+        if hooks.has("on_gradients"):
+            with paddle.no_grad():  # or Paddle refuses to change a gradient in place
+                hooks.call("on_gradients")
+        if loss.weight == 0:
+            state.skip_update()
+        if not state.skipped:
+            self.check_finite(loss.mean, self._gradients_are_finite())
+            with hooks.around("around_update"):
+                if self.placement.tables:  # first, as it may clip the dense gradients too
+                    self.placement.tables.update(1 / self.exchange.scale)
+                for update in self.updates if self.exchange.begin_update() else ():
+                    update.apply(lambda: self._search(batches, rows))
+        self._clear_gradients()
+        return loss
+
+    def _differentiate(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
+        """Leave the gradients of the loss over all `rows` on the parameters."""
+        state, hooks, exchange = self.state, self.context.hooks, self.exchange
+        alone = len(batches) == 1 and not exchange.adds_gradients
+        # Micro-batches that state their own weight do so too late to divide by the total, so the
+        # gradients are first scaled as if the total were `rows`, and corrected afterwards.
+        expected, losses = float(rows), []
+        with exchange.differentiating():
+            for batch in batches:
+                with hooks.around("around_forward"):
+                    output = self.context.objective(batch.data)
+                weight = batch.rows if output.weight is None else float(output.weight)
+                if weight == 0:
+                    continue
+                expected = weight if alone else expected
+                scale = weight / expected * exchange.scale
+                state.backward_loss = output.loss if scale == 1 else output.loss * scale
+                hooks.call("on_backward_start")
+                exchange.backward(state.backward_loss)
+                state.backward_loss = None
+                record(output, batch.rows)
+                losses.append((output.loss, weight))
+            if self.placement.tables:
+                self.placement.tables.check_gradients()
+            # The step waits for the device only here, as the update must not run on a bad loss.
+            total, weight = exchange.reduce(
+                sum(loss.item() * weight for loss, weight in losses), sum(w for _, w in losses)
+            )
+            if weight not in (expected, 0):
+                with paddle.no_grad():
+                    for found in self.gradients():
+                        found.scale_(expected / weight)
+        total, weight = exchange.report(total, weight)
+        return StepLoss(total / weight if weight else 0.0, weight)
+
+    def _search(self, batches: list[Batch], rows: int) -> paddle.Tensor:
+        """The closure that L-BFGS calls at each point that it tries."""
+        self._clear_gradients()
+        return paddle.to_tensor(self._differentiate(batches, rows, lambda *_: None).mean)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return super().on_any_rank(flag) if self.exchange.in_lockstep else flag
+
+    def gradients(self) -> list[paddle.Tensor]:
+        tables = self.placement.tables
+        return self._dense_gradients() + (tables.norms(1 / self.exchange.scale) if tables else [])
+
+    def _dense_gradients(self) -> list[paddle.Tensor]:
+        return [found for update in self.updates for found in update.gradients()]
+
+    def _gradients_are_finite(self) -> bool:
+        tables = self.placement.tables  # each worker has only its own part of their gradients
+        if tables and self.on_any_rank(not tables.gradients_are_finite()):
+            return False
+        return all_finite(self._dense_gradients())
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.clear_gradient(False)
+
+    def synchronize(self) -> None:
+        self.placement.refresh()
+        self.exchange.synchronize()
+        if self.placement.tables:
+            self.placement.tables.sync_weights()
+        super().synchronize()
+
+    def state_dict(self) -> dict[str, Any]:
+        (update,) = self.updates  # a checkpoint has the place for one optimizer
+        return self.exchange.saved(update.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        (update,) = self.updates
+        update.load_state_dict(self.exchange.restored(state_dict))
+
+    def parts(self, with_optimizer: bool) -> Iterator[Any]:
+        return self.placement.parts(with_optimizer)
+
+    def load_parts(self, parts: Iterable[Any]) -> None:
+        self.placement.load_parts(parts)
+        self.exchange.parts_loaded()
