@@ -12,10 +12,10 @@ _ABSENT = object()
 def patched(target: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of a module, a class or an instance for the length of the block.
 
-    The attribute need not exist, and may be `__class__`. The target's own `__setattr__` is passed
+    The attribute need not exist, and may be `__class__`. An instance's own `__setattr__` is passed
     by, so a layer does not take `value` for a parameter, a buffer or a sublayer.
     """
-    plain: Any = type if isinstance(target, type) else object
+    plain: Any = type(target) if isinstance(target, type) else object
     before = type(target) if name == "__class__" else vars(target).get(name, _ABSENT)
     plain.__setattr__(target, name, value)
     try:
