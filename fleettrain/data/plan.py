@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fleettrain.core import seeding
+
 
 class Batch(NamedTuple):
     """This rank's share of one forward pass."""
@@ -44,10 +46,14 @@ class Plan:
         return slice(first, first + each + (self.rank < extra))
 
     def rng(self, *key: int) -> np.random.Generator:
-        """A generator that depends only on the seed, the epoch and `key`."""
-        return np.random.default_rng(
-            np.random.SeedSequence(self.seed, spawn_key=(self.epoch, *key))
-        )
+        """A generator that depends only on the seed, the epoch, `training` and `key`."""
+        entropy = self.seed if self.training else (self.seed, seeding.EVALUATION)
+        return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(self.epoch, *key)))
+
+    def seed_globals(self, use: int, *key: int) -> None:
+        """Seed the global generators as `rng` is seeded. `use` is `seeding.ROW` or `ORDER`."""
+        uses = (use,) if self.training else (seeding.EVALUATION, use)
+        seeding.seed_all(*uses, self.seed, self.epoch, *key)
 
 
 class Reader(ABC):
@@ -76,3 +82,18 @@ class Reader(ABC):
 
     def follow(self, vocabulary: dict[str, Any]) -> None:  # noqa: B027
         """Adopt the `vocabulary` of the training data, which may be another kind of reader's."""
+
+    def follow_in_training(self, vocabulary: dict[str, Any]) -> None:
+        """`follow`, for data that an earlier run goes on with, and which may bring a new task."""
+        self.follow(vocabulary)
+
+    def fingerprint(self) -> dict[str, Any] | None:
+        """Plain values by name that tell this data from other data, wherever it is kept.
+
+        Checkpoints and ranks compare the names that both sides have. With None, checkpoints
+        compare `count` and the first batch.
+        """
+        return None
+
+    def check_epoch(self) -> None:  # noqa: B027
+        """Called on every rank once `batches` is closed, to refuse what the ranks have read."""

@@ -1,40 +1,80 @@
 """Arrays in memory."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
 
+from fleettrain.core.ragged import Ragged
+from fleettrain.data.adapters.collate import checked_ragged
+from fleettrain.data.digests import array_signature, signature, spread
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
+from fleettrain.data.probing import PROBED_ROWS, named_fields
 from fleettrain.data.sampler import ShardSampler
 from fleettrain.errors import DataError
 from fleettrain.utils import tree
 
 
+class _RaggedRows:
+    """A `Ragged` whose rows can be picked."""
+
+    def __init__(self, ragged: Ragged) -> None:
+        self.ids, self.lengths = checked_ragged(ragged)
+        self.shape = self.lengths.shape
+        self._counts = self.lengths.sum(1) if self.lengths.ndim == 2 else self.lengths
+        self._starts = self._counts.cumsum() - self._counts
+
+    def __getitem__(self, rows: np.ndarray) -> Ragged:
+        counts = self._counts[rows]
+        shifts = np.repeat(self._starts[rows] - counts.cumsum() + counts, counts)
+        return Ragged(self.ids[shifts + np.arange(len(shifts))], self.lengths[rows])
+
+
 def _as_arrays(field: Any) -> Any:
     """A list of values is one array; a tuple or a dict is several."""
-    if isinstance(field, dict):
+    if isinstance(field, Ragged):
+        return _RaggedRows(field)
+    if isinstance(field, Mapping):
         return {name: _as_arrays(item) for name, item in field.items()}
-    return tuple(map(_as_arrays, field)) if isinstance(field, tuple) else np.asarray(field)
+    if isinstance(field, tuple):
+        items = map(_as_arrays, field)
+        return type(field)(*items) if hasattr(field, "_fields") else tuple(items)
+    try:
+        return np.asarray(field)
+    except ValueError as error:
+        raise DataError(
+            "the rows of a field differ in shape. Pad them, or pass ids as a Ragged(ids, lengths)."
+        ) from error
 
 
-def _rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _rows(array: np.ndarray | _RaggedRows, rows: np.ndarray) -> Any:
     # `take` is the faster, but first copies the whole of an array that is not contiguous.
-    return array.take(rows, 0) if array.flags.c_contiguous else array[rows]
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return array.take(rows, 0)
+    return array[rows]
 
 
 class Arrays(Reader):
     """A tuple or dict of arrays with one row each per example. A batch is one indexing call."""
 
     def __init__(self, fields: Any) -> None:
-        self._fields = _as_arrays(fields if isinstance(fields, tuple) else dict(fields))
-        lengths = [len(array) if array.ndim else 0 for array in tree.leaves(self._fields)]
+        self._fields = _as_arrays(fields)
+        lengths = [array.shape[0] if array.shape else 0 for array in tree.leaves(self._fields)]
         if len(set(lengths)) != 1:
             raise DataError(f"the arrays must have equal numbers of rows, but have {lengths}")
         self._length = lengths[0]
 
     def count(self) -> int:
         return self._length
+
+    def fingerprint(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, array in named_fields(self._fields):
+            parts = [array] if isinstance(array, np.ndarray) else [array.ids, array.lengths]
+            if isinstance(array, np.ndarray) and array.shape:  # as a Dataset of them would give it
+                found[name] = signature(array[row] for row in spread(self._length, PROBED_ROWS))
+            found[f"the values of {name}"] = [array_signature(part) for part in parts]
+        return found
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
         for rows in ShardSampler(self._length, plan):

@@ -5,7 +5,10 @@ from typing import Any
 
 from fleettrain.core import seeding
 from fleettrain.data.adapters.collate import collated
+from fleettrain.data.adapters.contents import held, set_epoch
+from fleettrain.data.digests import spread
 from fleettrain.data.plan import Batch, Plan, Reader
+from fleettrain.data.probing import PROBED_ROWS, steady_fields
 from fleettrain.data.sampler import ShardSampler
 
 
@@ -30,19 +33,36 @@ class RowFetcher:
             self._draws = True
         items = []
         for row in rows:
-            seeding.seed_all(seeding.ROW, plan.seed, plan.epoch, row)
+            plan.seed_globals(seeding.ROW, row)
             items.append(self._dataset[row])
         return items
 
 
+def dataset_fingerprint(dataset: Any) -> dict[str, Any]:
+    """Signatures of some rows from all over `dataset`, apart from their augmentation."""
+
+    def read() -> list[Any]:
+        set_epoch(dataset, 0)
+        return [dataset[row] for row in spread(len(dataset), PROBED_ROWS).tolist()]
+
+    fields = steady_fields(dataset, read)
+    return {**fields, **held(dataset, everything=not fields or None in fields.values())}
+
+
 class Indexed(Reader):
+    """A dataset that is read row by row, in this process."""
+
     def __init__(self, dataset: Any) -> None:
-        self._length = len(dataset)
+        self._dataset, self._length = dataset, len(dataset)
         self._fetcher = RowFetcher(dataset)
 
     def count(self) -> int:
         return self._length
 
+    def fingerprint(self) -> dict[str, Any]:
+        return dataset_fingerprint(self._dataset)
+
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
+        set_epoch(self._dataset, plan.epoch)
         for rows in ShardSampler(self._length, plan):
             yield collated(self._fetcher.fetch(rows.tolist(), plan), None)

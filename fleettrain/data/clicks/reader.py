@@ -5,12 +5,13 @@ import re
 from abc import abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fleettrain.core.ragged import Ragged
 from fleettrain.data.clicks.lines import END, FILE, OFFSET, START, Lines, windows
+from fleettrain.data.digests import files_signature
 from fleettrain.data.files import Paths, TextFile, find_files
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.prefetch import prefetch
@@ -54,6 +55,9 @@ class TextReader(Reader):
     def no_rows(self) -> DataError:
         others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         return DataError(f"{self.files[0].path}{others}: no rows")
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"the contents of the files": files_signature([file.path for file in self.files])}
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
         with closing(prefetch(self._chunks(plan), depth=4)) as chunks:

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fleettrain.core.ragged import Ragged
 from fleettrain.data.clicks.lines import END, START
 from fleettrain.data.clicks.native import helper, read_digits, read_number
 from fleettrain.data.clicks.reader import ParsedLines, TextReader, quote
+from fleettrain.data.digests import signature
 from fleettrain.errors import ConfigError
 
 MAX_IDS_PER_SLOT = 100_000
@@ -59,6 +60,15 @@ class SlotReader(TextReader):
         for row, (_, kind, width) in zip(self._table, slots, strict=True):
             row[:] = kind, taken[kind], width
             taken[kind] += width
+
+    def fingerprint(self) -> dict[str, Any]:
+        labels = [slot.name for slot in self._declared if slot.kind in (INTEGER_LABEL, FLOAT_LABEL)]
+        features = " ".join(sorted([*self.slots, *self.dense]))
+        return {
+            **super().fingerprint(),
+            "the label's slot": labels,
+            "the slots": signature([features]),
+        }
 
     def sample(self, count: int) -> list[bytes]:
         """The first lines of the first file that has any."""

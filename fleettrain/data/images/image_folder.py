@@ -65,6 +65,7 @@ class ImageFolder(Images):
         self._numbers = {name: number for number, name in enumerate(names)}
         if classes is not None:
             self._renumber({name: number for number, name in enumerate(classes)}, "`classes`")
+            self._own_labels = self.labels
 
     @property
     def classes(self) -> list[str]:

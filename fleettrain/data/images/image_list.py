@@ -29,6 +29,8 @@ class ImageList(Images):
     without its extension, whichever holds the images. See docs/images.md for the other options.
     """
 
+    _listed = True
+
     def __init__(
         self,
         path: Paths,

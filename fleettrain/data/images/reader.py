@@ -1,11 +1,12 @@
 """What the image readers share: batches of augmented images, decoded ahead on threads."""
 
 import inspect
+import os
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from fleettrain.core import seeding
 from fleettrain.cpu.cores import own_cores
+from fleettrain.data.digests import file_digest, signature, spread
 from fleettrain.data.images import image_crops as crops
 from fleettrain.data.images.image_file import ImageFile
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
@@ -25,10 +27,13 @@ T = TypeVar("T")
 _MAX_THREADS = 16  # beyond this they only queue for the interpreter
 _ROWS_PER_TASK = 8
 _BATCHES_AHEAD = 2
+_MEASURED_FILES, _OPENED_FILES = 20_000, 128  # for a fingerprint
 
 
 class Images(Reader):
     """Image files and their labels. See docs/images.md for the options."""
+
+    _listed = False  # whether the order of the rows is given, and not that of their names
 
     def __init__(
         self,
@@ -57,6 +62,7 @@ class Images(Reader):
         self.skipped: dict[str, str] = {}
         if skip_bad:
             self._drop_bad_images()
+        self._own_labels = self.labels  # as they are before `follow`
 
     @property
     def num_classes(self) -> int:
@@ -68,6 +74,21 @@ class Images(Reader):
     @abstractmethod
     def class_numbers(self) -> dict[str, int]:
         """The label that a folder of each name stands for."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        rows = spread(len(self.paths), _MEASURED_FILES).tolist()
+        # By size and not by name, which may change.
+        files = [(int(self._own_labels[row]), _size(self.paths[row]), row) for row in rows]
+        ranked = sorted(files)
+        opened = [ranked[index] for index in spread(len(ranked), _OPENED_FILES)]
+        heads = [
+            (label, size and file_digest(self.paths[row], 8192)) for label, size, row in opened
+        ]
+        return {
+            "the labels": signature([self._own_labels]),
+            "the images": signature([sorted(heads), [size for _, size, _ in ranked]]),
+            **({"the order of the images": signature(files)} if self._listed else {}),
+        }
 
     def count(self) -> int:
         return len(self.paths)
@@ -126,7 +147,7 @@ class Images(Reader):
             images = self._allocate(rows)
             with seeding.generators_kept():
                 for row, out in zip(rows.tolist(), images, strict=True):
-                    seeding.seed_all(seeding.ROW, plan.seed, plan.epoch, row)
+                    plan.seed_globals(seeding.ROW, row)
                     self._transform(row, next(decoded).result(), out)
             yield images
 
@@ -189,6 +210,12 @@ class Images(Reader):
                 raise DataError(f"none of the {total} images can be read. The first is {first}")
             say(f"skipping {total - len(good)} bad images of {total}. The first is {first}")
         self.paths, self.labels = [self.paths[row] for row in good], self.labels[good]
+
+
+def _size(path: str) -> int:
+    with suppress(OSError):  # reading the image says what is wrong
+        return os.path.getsize(path)
+    return 0
 
 
 def _takes_rng(transform: Callable[..., Any]) -> bool:
