@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from fleettrain.distributed.network import host_id
 from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import PeerError
 from fleettrain.sparse.service import wire
@@ -148,7 +149,7 @@ class Client:
         deadline: float | None = time.monotonic() + transport.join_timeout
         while not self.ended.is_set():
             layout = (server, self.size, self.workers)
-            hello = wire.encode([self.rank, self._process, layout, link.joined.is_set()])
+            hello = wire.encode([self.rank, self._process, layout, link.joined.is_set(), host_id()])
             try:
                 with suppress(ValueError):
                     for _ in link.channel.unary_stream(ATTEND)(hello, metadata=self._metadata):

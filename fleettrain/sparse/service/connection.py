@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from fleettrain.compat.distributed import own_address
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.group import Group
-from fleettrain.distributed.heartbeat import peer_timeout
 from fleettrain.distributed.joining import join_timeout, resolve
+from fleettrain.distributed.liveness import peer_timeout
+from fleettrain.distributed.network import on_one_host, own_address
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.secret import job_token
 from fleettrain.errors import PeerError
@@ -41,7 +41,9 @@ def _transport(tls: str | os.PathLike[str] | None) -> Transport:
 
 def serve(role: Role, tls: str | os.PathLike[str] | None) -> NoReturn:
     place = role.rank, len(role.servers)
-    server = Server(role.servers[role.rank], place, role.world_size, _transport(tls))
+    server = Server(
+        role.servers[role.rank], place, role.world_size, _transport(tls), on_one_host(role)
+    )
     say(f"server {role.rank} of {len(role.servers)} at {server.address}")
     # A scheduler signals every process at once, and the workers need their servers to save.
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -60,7 +62,8 @@ class Connection:
         if not servers:
             self.group = join(role, device)
             own = f"{own_address(role, resolve(str(role.master)))}:0"
-            self._shard = Server(own, (role.rank, role.world_size), role.world_size, transport)
+            place = role.rank, role.world_size
+            self._shard = Server(own, place, role.world_size, transport, self.group.one_host)
             servers = tuple(self.group.gather(self._shard.address))
         noun = "server" if role.servers else "worker"
         self.client = Client(servers, role.rank, role.world_size, transport, noun)

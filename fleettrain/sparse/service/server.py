@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from fleettrain.distributed.network import close_to_other_hosts, host_id
 from fleettrain.distributed.variables import host_of, port_of
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.sparse.service import wire
@@ -19,10 +20,19 @@ _OPERATIONS = {name: method for name, method in vars(Shard).items() if not name.
 
 
 class Server(grpc.GenericRpcHandler):
-    """Serves shard `place[0]` of `place[1]` on `address` alone. Port 0 picks a free port."""
+    """Serves shard `place[0]` of `place[1]` on `address` alone. Port 0 picks a free port.
+
+    Other hosts are shut out from the start with `one_host`, and otherwise as soon as every worker
+    has joined from this one.
+    """
 
     def __init__(
-        self, address: str, place: tuple[int, int], workers: int, transport: Transport
+        self,
+        address: str,
+        place: tuple[int, int],
+        workers: int,
+        transport: Transport,
+        one_host: bool = False,
     ) -> None:
         host = host_of(address)
         _await_name(host, transport.join_timeout)
@@ -45,6 +55,10 @@ class Server(grpc.GenericRpcHandler):
                 f"Cannot serve on {address}: port {port_of(address)} is in use, the address is "
                 f"not this machine's{', or the TLS files are bad' if transport.tls else ''}."
             ) from None
+        # The workers that may yet turn out to be on another host.
+        self._maybe_remote = set() if one_host else set(range(workers))
+        if one_host:
+            close_to_other_hosts(port_of(self.address))
         self._server.start()
 
     def wait(self) -> None:
@@ -76,7 +90,7 @@ class Server(grpc.GenericRpcHandler):
     def _attend(self, request: bytes, context: Any) -> Iterator[bytes]:
         """A stream that stays open as long as both ends live, and carries news of a failure."""
         with _refusing(context):
-            rank, process, layout, known = wire.decode(request)
+            rank, process, layout, known, host = wire.decode(request)
             if layout != self._layout:
                 raise ValueError(
                     "this is server {} of {} for {} workers, not {} of {} for {}".format(
@@ -88,6 +102,11 @@ class Server(grpc.GenericRpcHandler):
             seat = self._roster.arrive(rank, str(process))
         if not context.add_callback(lambda: self._roster.disconnect(seat)):
             self._roster.disconnect(seat)
+        with self._roster.changed:
+            if rank in self._maybe_remote and host == host_id():
+                self._maybe_remote.remove(rank)
+                if not self._maybe_remote:
+                    close_to_other_hosts(port_of(self.address))
         yield b""
         with _refusing(context):
             while context.is_active() and not self._roster.over.wait(0.5):
