@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fleettrain.utils.lazy import lazy_exports
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Trainer", "parse_train_configs"]
+__all__ = ["Callback", "State", "Trainer", "parse_train_configs"]
 
 if importlib.util.find_spec("paddle") is None:
     raise ImportError(
@@ -17,9 +17,15 @@ if importlib.util.find_spec("paddle") is None:
 if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback
     from fleettrain.config import parse_train_configs
+    from fleettrain.core.state import State
     from fleettrain.trainer.trainer import Trainer
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
-    {"Callback": "callbacks.base", "Trainer": "trainer.trainer", "parse_train_configs": "config"},
+    {
+        "Callback": "callbacks.base",
+        "State": "core.state",
+        "Trainer": "trainer.trainer",
+        "parse_train_configs": "config",
+    },
 )

@@ -4,20 +4,29 @@ import difflib
 import numbers
 from collections.abc import Iterable
 
+from fleettrain.utils.redact import redact
 
-class DataError(ValueError):
+
+class _Redacted(Exception):
+    """Messages quote paths and options, in which a URL may hold a password."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
+
+
+class DataError(_Redacted, ValueError):
     """The data cannot be read, or does not fit the model."""
 
 
-class ConfigError(ValueError):
+class ConfigError(_Redacted, ValueError):
     """An option, a configuration file or the launch environment is wrong."""
 
 
-class CheckpointError(RuntimeError):
+class CheckpointError(_Redacted, RuntimeError):
     """A checkpoint or saved model cannot be written, is damaged, or belongs to another model."""
 
 
-class PeerError(RuntimeError):
+class PeerError(_Redacted, RuntimeError):
     """Another process of the job is dead, frozen or missing."""
 
 

@@ -31,4 +31,4 @@ _MODULES = {
     "make_callback": "plugins",
 }
 __all__ = list(_MODULES)
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__, __dir__ = lazy_exports(__name__, _MODULES)

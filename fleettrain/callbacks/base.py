@@ -61,7 +61,7 @@ class Callback:
         return nullcontext()
 
     def on_boundary(self, state: State) -> None:
-        """Between steps and after each epoch, once all other hooks have run.
+        """Between steps and after each epoch, and within validation if something is requested.
 
         All ranks are at the same step and see the same `state.requests` and `state.stopping`, so
         this is the place for `state.snapshot`.
@@ -103,7 +103,7 @@ class Callback:
         return nullcontext()
 
     def on_eval_end(self, state: State) -> None:
-        """`state.metrics` holds the results, prefixed with `val_` during `fit`."""
+        """`state.metrics` holds the results, with `val_` in `fit`. The model is as evaluated."""
 
     def on_epoch_end(self, state: State) -> None:
         """`state.metrics` is the epoch's entry in the history, the same on every rank."""

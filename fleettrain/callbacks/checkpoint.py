@@ -1,37 +1,47 @@
 """Saving a run as it goes, and resuming it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Literal
 
 import numpy as np
 
 from fleettrain.callbacks.base import Callback, StandIn
+from fleettrain.callbacks.early_stopping import EarlyStopping
 from fleettrain.callbacks.options import check_positive, direction
 from fleettrain.compat.tensors import to_numpy
-from fleettrain.errors import NonFiniteError, check_counts
-from fleettrain.storage.folder import Location
-from fleettrain.storage.series import Score, Series
+from fleettrain.core.state import Snapshot, State
+from fleettrain.errors import CheckpointError, ConfigError, NonFiniteError, check_counts
+from fleettrain.storage.folder import Damaged, Folder, Location
+from fleettrain.storage.saves import Contents, read_save
+from fleettrain.storage.series import Place, Score, Series
 from fleettrain.utils import signals
 from fleettrain.utils import tree as trees
 from fleettrain.utils.log import say
 
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
-
 
 class Checkpoint(Callback):
-    """Resumes from the newest whole checkpoint in `dir`, a folder or an fsspec URL.
+    """Saves the run as it goes, and resumes from the newest whole checkpoint when it is run again.
 
-    It saves after each epoch, every `every_steps` or `every_minutes`, when training stops, and on
-    SIGTERM or Ctrl-C. It keeps the last `keep` (all, for None) and the best by `monitor`, which is
-    `val_loss` by default if there is validation data.
+    It saves after each epoch, before validation, when training stops, and on SIGTERM or Ctrl-C.
+
+    Args:
+        dir: a folder or an fsspec URL, for one run.
+        every_steps, every_minutes: also save this often.
+        keep: how many of the newest to keep, or None for all. The last and the best checkpoint of
+            each of the script's calls of `fit` stay too.
+        monitor: the metric that picks the best. Left out, that of `EarlyStopping`, or "val_loss".
+        mode: whether "min" or "max" is better. Common names need none.
+        new_data: "refuse" raises `CheckpointError` if the checkpoint is of other data, another seed
+            or other loaded weights. "continue" trains on from it, with all its state.
+
+    Example:
+        >>> trainer = Trainer(model, callbacks=[Checkpoint("runs/ctr", new_data="continue")])
+        >>> trainer.fit(today)
     """
 
     def __init__(
@@ -42,11 +52,14 @@ class Checkpoint(Callback):
         *,
         every_minutes: float | None = None,
         monitor: str | None = None,
-        mode: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        new_data: Literal["refuse", "continue"] = "refuse",
     ) -> None:
         check_counts(every_steps=every_steps, keep=keep)
         check_positive(every_minutes=every_minutes)
-        self.dir, self.keep = dir, keep
+        if new_data not in ("refuse", "continue"):
+            raise ConfigError(f"new_data must be 'refuse' or 'continue', not {new_data!r}")
+        self.dir, self.keep, self.new_data = dir, keep, new_data
         self.every_steps, self.every_minutes = every_steps, every_minutes
         self.monitor, self.mode = monitor, mode
 
@@ -55,7 +68,7 @@ class Checkpoint(Callback):
         index = state.callbacks.index(self)
         self._due, self._failed = f"checkpoint {index} is due", f"checkpoint {index} has failed"
         self._is_last = not any(isinstance(c, Checkpoint) for c in state.callbacks[index + 1 :])
-        self._writing: Future[None] | None = None
+        self._writes: list[Future[None]] = []
         self._score: Score | None = None
         with ExitStack() as stack:
             stack.enter_context(signals.deferred(state.request))
@@ -64,7 +77,7 @@ class Checkpoint(Callback):
                 yield
             except BaseException:
                 # The write under way is of a good step, so it is worth waiting for.
-                if self._writing and (error := self._writing.exception()):
+                for error in filter(None, (write.exception() for write in self._writes)):
                     say(f"the last checkpoint was not written either: {error}")
                 raise
 
@@ -77,18 +90,40 @@ class Checkpoint(Callback):
         return StandIn(needs_weights=True)
 
     def on_restore(self, state: State) -> None:
-        newest = state.on_main(lambda: self._series.newest())
+        newest = state.on_main(lambda: self._newest())
         folder, (tree, parts) = newest or (None, (None, ()))
-        if state.restore(tree, parts) and state.is_main:
-            if state._runtime.superseded:
-                say(f"skipping this call of fit: {folder} is from a later one")
-            else:
-                say(f"resuming from {folder} (step {state.step}, epoch {state.epoch + 1})")
+        restored = state.restore(tree, parts, new_data=self.new_data, earlier=self._read)
+        if restored and state.is_main and not state.stopping:
+            say(f"resuming from {folder} (step {state.step}, epoch {state.epoch + 1})")
+
+    def _newest(self) -> tuple[Folder, Contents] | None:
+        newest = self._series.newest()
+        if newest and "progress" not in newest[1][0]:
+            raise CheckpointError(f"{newest[0]} is a saved model: give Checkpoint another folder")
+        return newest
+
+    def _read(self, step: int) -> Snapshot | None:
+        with suppress(Damaged):
+            return Snapshot(*read_save(self._series.at(step)))
+        return None
+
+    def _choose_goal(self, state: State) -> tuple[str, str] | None:
+        names = state.metric_names
+        stoppers = [each for each in state.callbacks if isinstance(each, EarlyStopping)]
+        watched = {each.monitor: each.mode for each in stoppers}
+        if len(watched) > 1 and not self.monitor:
+            raise ConfigError(
+                f"pass Checkpoint(monitor=) to say which of {', '.join(watched)} picks the best"
+            )
+        monitor = self.monitor or next(iter(watched), "val_loss" if "val_loss" in names else None)
+        return (
+            (monitor, direction(monitor, self.mode or watched.get(monitor), names))
+            if monitor
+            else None
+        )
 
     def on_fit_start(self, state: State) -> None:
-        names = state.metric_names
-        monitor = self.monitor or ("val_loss" if "val_loss" in names else None)
-        self._goal = (monitor, direction(monitor, self.mode, names)) if monitor else None
+        self._goal, self._first_step = self._choose_goal(state), state.step
         self._saved, self._saved_at = (state.step, state.epoch), time.monotonic()
         # Buffers such as attention masks hold infinities on purpose.
         buffers = state.model.state_dict().items() if state.is_main else ()
@@ -102,9 +137,9 @@ class Checkpoint(Callback):
     def on_boundary(self, state: State) -> None:
         if state.requests:
             self._answer(state)
-        if (state.step, state.epoch) == self._saved:
+        if self._is_saved(state):
             return
-        if state.stopping or state.epoch != self._saved[1]:
+        if state.stopping or state.validating or state.epoch != self._saved[1]:
             self._save(state)
         elif state.epoch_step == state.steps_per_epoch:
             pass  # the end of the epoch is about to be saved
@@ -115,11 +150,16 @@ class Checkpoint(Callback):
             if state.is_main:  # clocks differ, so one decides
                 state.request(self._due)
 
+    def _is_saved(self, state: State) -> bool:
+        # Without a step or a result of its own, a call must not write over the last one's end.
+        idle = state.step == self._first_step and not state.history
+        return idle or (state.step, state.epoch) == self._saved
+
     def _answer(self, state: State) -> None:
         if self._failed in state.requests:
             state.on_main(self._wait)
         caught = next((number for number in signals.SIGNALS if number.name in state.requests), None)
-        if (caught or self._due in state.requests) and (state.step, state.epoch) != self._saved:
+        if (caught or self._due in state.requests) and not self._is_saved(state):
             self._save(state)
         if caught:
             state.on_main(self._wait)
@@ -138,7 +178,9 @@ class Checkpoint(Callback):
         state.on_main(finish)
 
     def _save(self, state: State) -> None:
-        state.on_main(self._wait)  # so that there is one copy in memory at most
+        # Memory holds one step's copies at most: those from before its validation and after it.
+        if state.step != self._saved[0]:
+            state.on_main(self._wait)
         tree, parts = state.snapshot()
         step, score, self._score = state.step, self._score, None
 
@@ -149,11 +191,11 @@ class Checkpoint(Callback):
         def start() -> None:
             first = list(itertools.islice(parts, 1))
             rest = itertools.chain(first, parts)
-            self._writing = self._writer.submit(self._write, step, tree, rest, score)
+            self._writes.append(self._writer.submit(self._write, step, tree, rest, score))
             if first:  # sparse tables are read live, so training has to wait
                 self._wait()
             else:
-                self._writing.add_done_callback(report)
+                self._writes[-1].add_done_callback(report)
 
         state.on_main(start)
         self._saved, self._saved_at = (state.step, state.epoch), time.monotonic()
@@ -170,14 +212,20 @@ class Checkpoint(Callback):
         for name, array in [*tree["model"].items(), *tree.get("training_model", {}).items()]:
             if name not in self._masks:
                 checked(name, array)
-        self._series.add(step, tree, (checked("a sparse table", part) for part in parts), score)
+        tables = (checked("a sparse table", part) for part in parts)
+        self._series.add(step, tree, tables, score, _place(tree))
         if self.keep:
             self._series.prune(step, self.keep)
 
     def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        while self._writes:
+            self._writes.pop(0).result()
+
+
+def _place(tree: Any) -> Place:
+    calls = [[call["first_step"], call["last_step"]] for call in tree["run"]["finished"] if call]
+    progress = tree["progress"]
+    return Place(tree["run"]["id"], [*calls, [progress["first_step"], progress["step"]]])
 
 
 def _finite(value: Any) -> bool:

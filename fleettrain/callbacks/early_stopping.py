@@ -1,23 +1,26 @@
 """Stopping when a metric no longer improves."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.options import check_positive, direction
+from fleettrain.core.state import State
 from fleettrain.errors import check_counts
 from fleettrain.utils.log import say
 
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
-
 
 class EarlyStopping(Callback):
-    """Stops after `patience` epochs in a row that beat the best by no more than `min_delta`."""
+    """Stops after `patience` epochs in a row that beat the best by no more than `min_delta`.
+
+    The model keeps its last weights; a `Checkpoint` has the best.
+
+    Args:
+        monitor: the metric to watch, such as "val_accuracy".
+        patience: the epochs without improvement to wait for.
+        min_delta: the least change that counts as one.
+        mode: whether "min" or "max" is better. Common names need none.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class EarlyStopping(Callback):
         patience: int = 3,
         *,
         min_delta: float = 0.0,
-        mode: str | None = None,
+        mode: Literal["min", "max"] | None = None,
     ) -> None:
         check_counts(0, patience=patience)
         check_positive(min_delta=min_delta or None)
@@ -33,14 +36,12 @@ class EarlyStopping(Callback):
         self.best: float | None = None
         self.waited = 0
 
-    @contextmanager
-    def around_fit(self, state: State) -> Iterator[None]:
-        self.best, self.waited = None, 0
-        yield
-
     def on_fit_start(self, state: State) -> None:
+        if not state.history:  # a new call of `fit`, or new data after a checkpoint
+            self.best, self.waited = None, 0
         self._sign = 1 if direction(self.monitor, self.mode, state.metric_names) == "max" else -1
-        self._decide(state)  # a run that has stopped stays so when it is resumed
+        if not state.stopping:
+            self._decide(state)  # a run that has stopped stays so when it is resumed
 
     def on_epoch_end(self, state: State) -> None:
         value = float(state.metrics[self.monitor])

@@ -1,28 +1,29 @@
 """An exponential moving average of the weights."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
 from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.compat.tensors import assign
+from fleettrain.core.state import State
 from fleettrain.core.weights import running_statistics, share_weights
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import sparse_layers
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.utils.patching import patched
 
 
 class EMA(Callback):
     """Evaluates, predicts, saves and exports with averaged weights. The model keeps its own.
 
-    With `warmup`, update n uses a decay of at most (1 + n) / (10 + n), so that a short run is not
-    dominated by its random start.
+    Weights join the average when they first become trainable. Sparse tables are left out.
+
+    Args:
+        decay: the share of the average that each update keeps.
+        warmup: update n uses a decay of at most (1 + n) / (10 + n), so that a short run is not
+            dominated by its random start.
     """
 
     def __init__(self, decay: float = 0.999, *, warmup: bool = True) -> None:
@@ -41,13 +42,8 @@ class EMA(Callback):
         tables = {
             id(p) for layer in sparse_layers(state.model).values() for p in layer.parameters()
         }
-        statistics = running_statistics(state.model)
-        weights = {
-            name: weight
-            for name, weight in state.model.named_parameters()
-            if id(weight) not in tables
-            if not weight.stop_gradient or name in statistics
-        }
+        named = state.model.named_parameters()
+        weights = {name: weight for name, weight in named if id(weight) not in tables}
         kept = [name for name in self.averages if weights.get(name) is self._weights[name]]
         self.averages = {name: self.averages[name] for name in kept}
         self._weights, self._left_at = weights, None
@@ -60,9 +56,15 @@ class EMA(Callback):
         """Start here, as a checkpoint may have brought weights but no averages."""
         if not self.averages:
             self.updates = 0
-        for name, weight in self._weights.items():
-            if name not in self.averages:
-                self.averages[name] = _widened(weight).clone()
+        self._waiting = {n: w for n, w in self._weights.items() if n not in self.averages}
+        self._take_up(running_statistics(state.model))
+
+    def on_step_start(self, state: State) -> None:
+        self._take_up(())
+
+    def _take_up(self, statistics: Container[str]) -> None:
+        for name in [n for n, w in self._waiting.items() if not w.stop_gradient or n in statistics]:
+            self.averages[name] = _widened(self._waiting.pop(name)).clone()
 
     def on_step_end(self, state: State) -> None:
         if state.skipped:
@@ -78,11 +80,14 @@ class EMA(Callback):
     @contextmanager
     def around_eval(self, state: State) -> Iterator[None]:
         self._forget_if_replaced()
-        own = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        weights = {name: self._weights[name] for name in self.averages}
+        own = {name: weight.detach().clone() for name, weight in weights.items()}
         try:
-            self._set(self.averages)
-            share_weights(state.group, self._weights)  # running statistics differ between ranks
-            yield
+            # A hook may use the model again while the averages stand in, which replaces nothing.
+            with patched(self, "_left_at", None):
+                self._set(self.averages)
+                share_weights(state.group, weights)  # running statistics differ between ranks
+                yield
         finally:
             self._set(own)
 
@@ -97,7 +102,7 @@ class EMA(Callback):
             self.averages, self._weights, self._left_at = {}, {}, None
 
     def _sums(self) -> list[float]:
-        return [_widened(weight).sum().item() for weight in self._weights.values()]
+        return [_widened(weight).sum().item() for weight in map(self._weights.get, self.averages)]
 
     def for_static_graph(self, state: State) -> StandIn:
         return StandIn(needs_weights=True)
@@ -107,7 +112,8 @@ class EMA(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.updates = state_dict["updates"]
-        for name in self._weights.keys() & state_dict["averages"].keys():
+        self.averages = {}
+        for name in filter(self._weights.__contains__, state_dict["averages"]):
             self.averages[name] = paddle.empty_like(_widened(self._weights[name]))
             assign(self.averages[name], state_dict["averages"][name])
 

@@ -1,23 +1,19 @@
 """Where the time of a step goes."""
 
-from __future__ import annotations
-
 import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 
 from fleettrain.callbacks.base import Around, Callback, StandIn
+from fleettrain.core.state import State
 from fleettrain.errors import check_counts
 from fleettrain.utils.log import say
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
 
 STAGES = ("data", "forward", "backward", "communication", "update")
 
@@ -25,8 +21,16 @@ STAGES = ("data", "forward", "backward", "communication", "update")
 class Profiler(Callback):
     """Prints each rank's milliseconds per step and stage when `fit` ends, and fills `ranks`.
 
-    The first `skip` steps are left out as warm-up. With `trace`, the next `trace_steps` are written
-    to that file as a Chrome trace. On a GPU, each stage waits for the device, which costs speed.
+    On a GPU, each stage waits for the device, which costs speed.
+
+    Args:
+        trace: a file to write a Chrome trace to.
+        skip: the first steps, which are left out as warm-up.
+        trace_steps: how many steps the trace holds.
+
+    Attributes:
+        ranks: for each rank, its milliseconds per step in each stage.
+        slowest: the rank that the others wait for.
     """
 
     def __init__(

@@ -1,19 +1,15 @@
 """Progress on the main rank."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
 from fleettrain.callbacks.base import Callback
+from fleettrain.core.state import State
 from fleettrain.utils.log import say
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
 _COUNTER = "{desc} step {n_fmt}, {elapsed}{postfix}"
@@ -24,7 +20,10 @@ def _format(metrics: Mapping[str, Any]) -> str:
 
 
 class ProgressBar(Callback):
-    """A bar on a terminal; in a log file, a plain line every `log_seconds`. One line per epoch."""
+    """A bar on a terminal; in a log file, a plain line every `log_seconds`. One line per epoch.
+
+    The Trainer adds one unless it has `progress=False`.
+    """
 
     def __init__(self, log_seconds: float = 30) -> None:
         self.log_seconds = log_seconds

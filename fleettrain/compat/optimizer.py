@@ -16,7 +16,7 @@ from fleettrain.errors import CheckpointError
 from fleettrain.utils import tree
 
 # CosineAnnealingWarmRestarts leaves these out of its state_dict.
-_RESTART_COUNTERS = ("T_cur", "T_i")
+RESTART_COUNTERS = ("T_cur", "T_i")
 
 
 def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
@@ -24,9 +24,22 @@ def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
     return [p for item in groups for p in (item["params"] if isinstance(item, dict) else [item])]
 
 
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that a wrapper such as LookAhead runs."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
-    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    rate = innermost(optimizer)._learning_rate
     return rate if isinstance(rate, LRScheduler) else None
+
+
+def take_parameters(optimizer: Optimizer, fresh: Optimizer) -> None:
+    """Make `optimizer` the same as `fresh`, but with its own state and its own learning rate."""
+    if optimizer is not innermost(optimizer):
+        take_parameters(optimizer.inner_optimizer, fresh.inner_optimizer)
+    kept = ("_accumulators", "_master_weights", "_already_create", "_learning_rate", "inner_")
+    vars(optimizer).update({k: v for k, v in vars(fresh).items() if not k.startswith(kept)})
 
 
 def create_state(optimizer: Optimizer, parameters: Any) -> None:
@@ -58,7 +71,7 @@ def optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer) -> dict[str, A
     }
     if scheduler := scheduler_of(optimizer):
         state["scheduler"] = scheduler.state_dict()
-        state["restarts"] = {k: v for k, v in vars(scheduler).items() if k in _RESTART_COUNTERS}
+        state["restarts"] = {k: v for k, v in vars(scheduler).items() if k in RESTART_COUNTERS}
     if isinstance(optimizer, LBFGS):
         state["search"] = tree.map_leaves(
             lambda v: to_numpy(v) if isinstance(v, paddle.Tensor) else v, dict(optimizer.state)
@@ -71,6 +84,7 @@ def optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer) -> dict[str, A
 
 
 def load_optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer, state: Any) -> None:
+    """Take back an `optimizer_state`, apart from the learning rate: see `compat.rate`."""
     if state["type"] != type(optimizer).__name__:
         raise CheckpointError(
             f"the checkpoint was trained with {state['type']}, but this run uses "
@@ -84,12 +98,6 @@ def load_optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer, state: An
                 if name in state["slots"][path]:
                     assign(slot, state["slots"][path][name].reshape(slot.shape))
 
-    scheduler = scheduler_of(optimizer)
-    if scheduler and "scheduler" in state:
-        scheduler.set_state_dict(state["scheduler"])
-        vars(scheduler).update(state["restarts"])
-    elif not scheduler and "scheduler" not in state:
-        optimizer.set_lr(state["learning_rate"])
     if "search" in state:
         optimizer.state.update(
             tree.map_leaves(

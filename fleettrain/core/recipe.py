@@ -7,6 +7,6 @@ from dataclasses import dataclass
 class Schedule:
     """The argument of a model's `make_optimizer(schedule)`."""
 
-    rows_per_step: int  # over all ranks and accumulated passes
+    rows_per_step: int  # over all ranks and accumulated batches
     steps_per_epoch: int | None  # None for a stream of unknown length
     total_steps: int | None

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import paddle
 
+from fleettrain.compat.generators import paddle_generators_kept
+
 # The first number of a key, which keeps the uses apart.
 STEP, ROW, ORDER, EVALUATION = range(4)
 
@@ -30,10 +32,11 @@ def next_draws() -> tuple[float, float, float]:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Give the script its own Python and numpy streams back afterwards."""
+    """Give the script its own streams back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        yield
+        with paddle_generators_kept():
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)

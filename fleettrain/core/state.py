@@ -1,13 +1,13 @@
 """What callbacks see of a run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import paddle
 
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.role import Role
-from fleettrain.errors import CheckpointError
+from fleettrain.errors import CheckpointError, ConfigError
 
 STOP = "stop"
 T = TypeVar("T")
@@ -24,16 +24,26 @@ class Snapshot(NamedTuple):
     parts: Iterator[Any]
 
 
+class Snapshots(Protocol):
+    def snapshot(self) -> Snapshot: ...
+    def restore(
+        self,
+        tree: Any,
+        parts: Iterable[Any],
+        new_data: str,
+        earlier: Callable[[int], Snapshot | None] | None,
+    ) -> bool: ...
+
+
 class Runtime(Protocol):
     """The part of the Trainer that carries out what a callback asks of the state."""
 
     requested: set[str]
+    snapshots: Snapshots | None
 
     def metrics(self) -> dict[str, Any]: ...
     def gradients(self) -> list[paddle.Tensor]: ...
     def on_any_rank(self, flag: bool) -> bool: ...
-    def snapshot(self) -> Snapshot: ...
-    def restore(self, tree: Any, parts: Iterable[Any]) -> bool: ...
 
 
 class State:
@@ -59,6 +69,7 @@ class State:
         metric_names: the keys of `metrics` after an epoch. Append those that you add.
         requests: what any rank asked for with `request`, before this boundary.
         stopping: whether `fit` ends at this boundary.
+        validating: whether this boundary comes just before validation, or within it.
         exception: in `on_exception`, the error that is about to leave `fit`.
     """
 
@@ -82,7 +93,7 @@ class State:
         self.steps_per_epoch: int | None = None
         self.epochs: int | None = None
 
-        self.training = self.compiled = self.skipped = self.stopping = False
+        self.training = self.compiled = self.skipped = self.stopping = self.validating = False
         self.loss, self.rows = float("nan"), 0
         self.backward_loss: paddle.Tensor = None
         self.history: list[dict[str, Any]] = []
@@ -131,11 +142,29 @@ class State:
 
     def snapshot(self) -> Snapshot:
         """In `on_boundary`, on every rank: all that is needed to resume from here."""
-        return self._runtime.snapshot()
+        return self._snapshots().snapshot()
 
-    def restore(self, tree: Any, parts: Iterable[Any] = ()) -> bool:
+    def restore(
+        self,
+        tree: Any,
+        parts: Iterable[Any] = (),
+        *,
+        new_data: Literal["refuse", "continue"] = "refuse",
+        earlier: Callable[[int], Snapshot | None] | None = None,
+    ) -> bool:
         """In `on_restore`, on every rank: resume from the main rank's snapshot, if it has one.
 
-        Returns whether the run was restored.
+        Of several snapshots the newest wins. Returns whether this one was taken up.
+
+        Args:
+            tree, parts: those of a `Snapshot`. Pass None for a tree on the other ranks.
+            new_data: what to do with a snapshot of other data, another seed or other first weights.
+            earlier: gives the main rank's snapshot of a step, or None. If `tree` is from a later
+                call of `fit`, this call takes the one at its own end, and `stopping` is set.
         """
-        return self._runtime.restore(tree, parts)
+        return self._snapshots().restore(tree, parts, new_data, earlier)
+
+    def _snapshots(self) -> Snapshots:
+        if self._runtime.snapshots is None:
+            raise ConfigError("call state.restore in on_restore, and state.snapshot in on_boundary")
+        return self._runtime.snapshots

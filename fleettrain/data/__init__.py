@@ -23,4 +23,4 @@ _MODULES = {
 }
 __all__ = ["Ragged"]
 __all__ += _MODULES
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__, __dir__ = lazy_exports(__name__, _MODULES)

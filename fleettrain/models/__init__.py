@@ -23,4 +23,4 @@ _MODULES = {
     "Word2Vec": "word2vec",
 }
 __all__ = list(_MODULES)
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__, __dir__ = lazy_exports(__name__, _MODULES)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fleettrain.errors import CheckpointError
+from fleettrain.utils.redact import redact
 
 Location = str | os.PathLike[str]
 _ASIDE = ".fleettrain-aside"
@@ -183,7 +184,9 @@ class Folder:
             raise
         except Exception as error:  # each file system has exceptions of its own
             place = self if hasattr(self, "_local") else self.url.partition("://")[0] + "://..."
-            raise CheckpointError(f"cannot {action} {place}: {error}") from error
+            # A traceback shows its cause too, which may quote the URL with its password.
+            cause = error if redact(self.url) == self.url else None
+            raise CheckpointError(f"cannot {action} {place}: {error}") from cause
 
 
 def _create(path: Path) -> None:

@@ -1,15 +1,14 @@
-"""What the Trainer chooses when the script does not, and the summary that says so."""
+"""What the Trainer chooses when the script does not."""
 
 from typing import Any
 
 import paddle
+from paddle.optimizer import Optimizer
 
-from fleettrain.compat.optimizer import parameters_of, scheduler_of
+from fleettrain.compat.optimizer import parameters_of, scheduler_of, take_parameters
 from fleettrain.core.objective import Objective
 from fleettrain.core.recipe import Schedule
-from fleettrain.cpu import tuning
 from fleettrain.errors import ConfigError
-from fleettrain.trainer.run import Run
 
 
 def default_metrics(objective: Objective) -> Any:
@@ -17,16 +16,65 @@ def default_metrics(objective: Objective) -> Any:
     return own if own is not None else ["accuracy"] if objective.loss.is_default else []
 
 
-def default_optimizer(model: paddle.nn.Layer, schedule: Schedule) -> paddle.optimizer.Optimizer:
-    if hasattr(model, "make_optimizer"):
-        return model.make_optimizer(schedule)
-    if not model.parameters():
-        raise ConfigError("the model has no parameters to train")
-    return paddle.optimizer.Adam(parameters=model.parameters())
+class DefaultOptimizer:
+    """The model's own optimizer, or Adam. It follows the model as layers come, go and thaw."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self.optimizer: Optimizer = None
+        self._offered: set[str] = set()  # what was trainable when the model last chose
+
+    def begin_fit(self, schedule: Schedule) -> Optimizer:
+        self._schedule = schedule
+        # A default schedule spans one call of `fit`, so the next call needs a new one.
+        if self.optimizer is None or scheduler_of(self.optimizer):
+            self.optimizer = self._make()
+        self.take_up()
+        return self.optimizer
+
+    def take_up(self) -> None:
+        """Hold the model's present parameters, keeping what was learned about the others."""
+        present = {parameter.name for parameter in self._objective.parameters()}
+        if self._missing() or any(p.name not in present for p in parameters_of(self.optimizer)):
+            take_parameters(self.optimizer, self._make())
+
+    def check(self) -> None:
+        """Refuse parameters that have come in the middle of `fit`, and would not be trained."""
+        if missing := self._missing():
+            raise ConfigError(
+                f"{missing[0]} was added or unfrozen during fit, and the default optimizer does "
+                "not hold it. Change the model between two calls of fit or in around_fit, or let "
+                "make_optimizer pass frozen parameters too."
+            )
+
+    def _missing(self) -> list[str]:
+        known = self._offered | {parameter.name for parameter in parameters_of(self.optimizer)}
+        named = self._objective.model.named_parameters()
+        return [path for path, p in named if not p.stop_gradient and p.name not in known]
+
+    def _make(self) -> Optimizer:
+        model = self._objective.model
+        self._offered = {p.name for p in model.parameters() if not p.stop_gradient}
+        if hasattr(model, "make_optimizer"):
+            return model.make_optimizer(self._schedule)
+        if not model.parameters():
+            raise ConfigError("the model has no parameters to train")
+        if len(self._objective.parameters()) > len(model.parameters()):
+            _check_loss_is_frozen(self._objective)
+        return paddle.optimizer.Adam(parameters=model.parameters())
+
+
+def _check_loss_is_frozen(objective: Objective) -> None:
+    own = {id(parameter) for parameter in objective.model.parameters()}
+    if any(id(p) not in own and not p.stop_gradient for p in objective.parameters()):
+        raise ConfigError(
+            "the loss has trainable parameters, which the default optimizer would not train. Make "
+            "it a sublayer of the model, or set their stop_gradient to True."
+        )
 
 
 def check_optimizer(optimizer: Any, model: paddle.nn.Layer) -> None:
-    if not isinstance(optimizer, paddle.optimizer.Optimizer):
+    if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"optimizer= takes a Paddle optimizer, not {optimizer!r}")
     own = {id(parameter) for parameter in model.parameters()}
     foreign = [p for p in parameters_of(optimizer) if id(p) not in own]
@@ -34,19 +82,6 @@ def check_optimizer(optimizer: Any, model: paddle.nn.Layer) -> None:
         raise ConfigError(
             f"the optimizer holds {len(foreign)} parameters that are not in this model, such as "
             f"{foreign[0].name}. Build it with parameters=model.parameters() of the model that you "
-            "pass to the Trainer; a loss with parameters must be a sublayer of that model."
+            "pass to the Trainer, after any layer is replaced; a loss with parameters must be a "
+            "sublayer of that model."
         )
-
-
-def summary(run: Run, metrics: list[str]) -> list[str]:
-    objective, settings = run.objective, run.state.settings
-    loss = objective.loss.describe()
-    scheduler = scheduler_of(run.state.optimizer)
-    rate = type(scheduler).__name__ if scheduler else f"learning rate {settings['learning_rate']:g}"
-    device = f"cpu ({tuning.tune()})" if run.state.device == "cpu" else run.state.device
-    passes = f" x {run.context.accumulate} passes" if run.context.accumulate > 1 else ""
-    return [
-        f"{run.engine.describe()}, rank {run.state.rank} of {run.state.world_size}, on {device}",
-        f"{settings['model']}, loss {loss}, metrics {', '.join(metrics) or 'none'}, "
-        f"{settings['optimizer']} with {rate}, {settings['global_batch_size']} rows{passes} a step",
-    ]

@@ -1,13 +1,11 @@
 """From a reader's host arrays to tensors on the device."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
@@ -15,17 +13,15 @@ import paddle
 from fleettrain.compat.tensors import wrap
 from fleettrain.cpu import tuning
 from fleettrain.data.plan import Batch, Plan, Reader
+from fleettrain.trainer.run import Run
 from fleettrain.utils.tree import map_leaves
-
-if TYPE_CHECKING:
-    from fleettrain.trainer.run import Run
 
 # Paddle has no such types, and reads uint16 as bfloat16.
 _CASTS: dict[Any, type] = {np.dtype(kind): np.int64 for kind in (np.uint16, np.uint32, np.uint64)}
 
 
 class Feed:
-    """The passes of one epoch."""
+    """The batches of one epoch."""
 
     def __init__(self, batches: Iterator[Batch], device: str, double: bool) -> None:
         self._batches = batches
@@ -35,14 +31,14 @@ class Feed:
         self._ahead: deque[Batch] = deque()
 
     def take(self, count: int) -> list[Batch]:
-        """The next `count` passes, or as many as are left."""
+        """The next `count` batches, or as many as are left."""
         if not self._ahead:
             return self._read(count)
-        passes = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        return passes + self._read(count - len(passes))
+        ready = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
+        return ready + self._read(count - len(ready))
 
     def read_ahead(self, limit: int) -> None:
-        """Load and upload another pass while the device is busy with this one.
+        """Load and upload another batch while the device is busy with this one.
 
         This runs on the calling thread, as a dataset may draw from the global generators.
         """
@@ -84,7 +80,7 @@ class Feed:
 
 @dataclass
 class Feeder:
-    """A reader, and how to cut it into passes."""
+    """A reader, and how to cut it into batches."""
 
     reader: Reader
     global_batch_size: int
@@ -107,3 +103,4 @@ class Feeder:
         double = any(p.dtype == paddle.float64 for p in state.model.parameters())
         with closing(self.reader.batches(plan)) as batches:
             yield Feed(batches, state.device, double)
+        self.reader.check_epoch()

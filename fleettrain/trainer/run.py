@@ -1,6 +1,7 @@
 """The parts of a Trainer, and where its training stands."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,13 +10,16 @@ import paddle
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.core.objective import Objective
-from fleettrain.core.state import Snapshot, State
+from fleettrain.core.state import STOP, Snapshots, State
+from fleettrain.core.weights import share_weights
 from fleettrain.distributed.role import Role
+from fleettrain.errors import CheckpointError
 from fleettrain.metrics.tracker import MetricTracker
 from fleettrain.strategies.engine import Context
 from fleettrain.strategies.options import Strategy
 from fleettrain.strategies.resolve import resolve
-from fleettrain.trainer import snapshot
+from fleettrain.trainer.modes import in_mode
+from fleettrain.utils.log import say
 
 
 class Run:
@@ -25,6 +29,7 @@ class Run:
         self,
         objective: Objective,
         optimizer: paddle.optimizer.Optimizer | None,
+        metrics: Any,
         strategy: Strategy | None,
         callbacks: Sequence[Callback],
         role: Role,
@@ -32,67 +37,85 @@ class Run:
         seed: int,
         accumulate: int,
     ) -> None:
-        self.objective, self.seed = objective, seed
+        self.objective, self.callbacks, self.seed = objective, list(callbacks), seed
         self.state = State(self, objective.model, optimizer, callbacks, role, device)
         self.hooks = Hooks(callbacks, self.state)
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)
         self.engine = resolve(strategy, self.context)
+        self._metrics = metrics
+        self.tracker = self.new_tracker()  # of this epoch's training
+        self.results: dict[str, Any] | None = None  # while hooks are told of them
         self.requested: set[str] = set()  # on this rank, since the last boundary
-        self.tracker: MetricTracker | None = None
-        self.results: dict[str, Any] | None = None
-        self.position = self.fit_index = self.first_step = self.first_epoch = 0
-        self.superseded = False
+        self.snapshots: Snapshots | None = None  # during `fit`
 
-    def begin_fit(self) -> None:
-        """Forget what belonged to the last call of `fit`."""
-        state = self.state
-        state.epoch += state.epoch_step > 0  # it stopped in the middle of an epoch
-        state.epoch_step = self.position = 0
-        self.first_step, self.first_epoch, state.history = state.step, state.epoch, []
-        state.requests, self.requested = frozenset(), set()
-        state.stopping = self.superseded = False
-        state.exception = self.results = None
+        self.id = secrets.token_hex(8)  # a resumed run keeps the first one's
+        self.position = 0  # the rows of this epoch that its steps have covered
+        self.vocabulary: dict[str, Any] = {}  # of the training data, such as its class numbers
+        #: A record of each call of `fit` that has ended, or None where none was made.
+        self.finished: list[dict[str, Any] | None] = []
+        self.is_replaying = False  # the last call was passed over, for a later one's checkpoint
+        self.unreached = False  # the model has weights that the script has not got to yet
+        self._known = self._parameter_names()
 
-    @contextmanager
-    def in_mode(self, training: bool) -> Iterator[None]:
-        """Set training or evaluation mode, and put each sublayer back as it was afterwards."""
-        layer, was_training = self.objective, self.state.training
-        before = [(sublayer, sublayer.training) for sublayer in layer.sublayers(include_self=True)]
-        layer.train() if training else layer.eval()
-        self.state.training = training
-        try:
-            yield
-        finally:
-            self.state.training = was_training
-            layer.train() if before[0][1] else layer.eval()
-            for sublayer, was in before:
-                vars(sublayer)["training"] = was
+    def new_tracker(self) -> MetricTracker:
+        return MetricTracker(self._metrics, self.state.group, self.objective.loss)
+
+    def begin_epoch(self) -> None:
+        """Leave the rest of this epoch, if it has begun."""
+        self.state.epoch += self.state.epoch_step > 0
+        self.state.epoch_step = self.position = 0
+        self.tracker = self.new_tracker()
+
+    def share_weights(self, always: bool) -> None:
+        """Give every rank the main one's weights, which it may have drawn anew since last time."""
+        names = self._parameter_names()
+        if always or names != self._known:
+            share_weights(self.state.group, dict(self.objective.named_parameters()))
+        self._known = names
+
+    def has_lost_layers(self) -> bool:
+        return not self._known <= self._parameter_names()
+
+    def _parameter_names(self) -> set[str]:
+        return {parameter.name for parameter in self.objective.parameters()}
 
     @contextmanager
     def trained_weights(self) -> Iterator[None]:
         """The model as it should be evaluated, saved or exported: the same on every rank."""
+        if self.unreached:
+            raise CheckpointError(
+                "the model has the weights of a later call of fit, as the checkpoint at the end of "
+                "the last call is gone. Put that back, or let the script skip this line."
+            )
         self.engine.synchronize()
         with (
             self.engine.evaluating(),
             self.hooks.around("around_eval"),
-            self.in_mode(training=False),
+            in_mode(self.objective, self.state, training=False),
             paddle.no_grad(),
         ):
             yield
 
-    def metrics(self) -> dict[str, Any]:
-        if self.results is not None:
-            return self.results
-        return self.tracker.values() if self.tracker else {}
+    def take_requests(self) -> set[str]:
+        asked = set(self.requested)
+        self.requested -= asked  # a signal handler may add to it meanwhile
+        return asked
 
-    def gradients(self) -> list[paddle.Tensor]:
-        return self.engine.gradients()
+    def show_requests(self, requests: frozenset[str]) -> None:
+        """Complete a boundary, with what all ranks have asked for."""
+        self.state.requests = requests
+        self.state.stopping |= STOP in requests
+        self.hooks.call("on_boundary")
+
+    def say(self, message: str) -> None:
+        if self.state.is_main:
+            say(message)
+
+    def metrics(self) -> dict[str, Any]:
+        return self.tracker.values() if self.results is None else self.results
 
     def on_any_rank(self, flag: bool) -> bool:
         return self.engine.on_any_rank(flag)
 
-    def snapshot(self) -> Snapshot:
-        return snapshot.take(self)
-
-    def restore(self, tree: Any, parts: Iterable[Any]) -> bool:
-        return snapshot.restore(self, tree, parts)
+    def gradients(self) -> list[paddle.Tensor]:
+        return self.engine.gradients()

@@ -51,16 +51,22 @@ def test_rows_before_the_position_are_not_read_again(tmp_path):
 
     class Rows(paddle.io.Dataset):
         def __len__(self):
-            return 40
+            return 1000
 
         def __getitem__(self, index):
             read.append(index)
-            return runs.X[index], runs.Y[index]
+            return runs.X[index % 60], runs.Y[index % 60]
+
+    class Start(runs.Callback):
+        def on_fit_start(self, state):
+            self.sampled = read.copy()  # to recognise the data
+            read.clear()
 
     runs.trainer(Checkpoint(tmp_path)).fit(Rows(), batch_size=8, shuffle=False, max_steps=3)
     read.clear()
-    runs.trainer(Checkpoint(tmp_path)).fit(Rows(), batch_size=8, shuffle=False)
-    assert sorted(read) == list(range(24, 40))
+    runs.trainer(Checkpoint(tmp_path), start := Start()).fit(Rows(), batch_size=8, shuffle=False)
+    assert sorted(read) == list(range(24, 1000))
+    assert len(start.sampled) <= 64
 
 
 def test_a_script_that_calls_fit_twice_resumes_in_the_second_call(tmp_path):

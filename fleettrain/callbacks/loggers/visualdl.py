@@ -1,7 +1,5 @@
 """Curves for VisualDL."""
 
-from __future__ import annotations
-
 import numbers
 import os
 import re
@@ -9,16 +7,15 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from fleettrain.callbacks.base import Callback
 from fleettrain.compat.tensors import to_numpy
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, check_counts
-
-if TYPE_CHECKING:
-    from fleettrain.core.state import State
+from fleettrain.utils.redact import redact
 
 _FILE = re.compile(r"vdlrecords\.(\d+)\.log")
 
@@ -26,7 +23,11 @@ _FILE = re.compile(r"vdlrecords\.(\d+)\.log")
 class VisualDL(Callback):
     """Logs the loss, learning rate and speed every `every_steps`, and the metrics of each epoch.
 
-    `hparams` adds to the run's own hyperparameters. `histograms` adds the weights of each epoch.
+    Args:
+        logdir: a local folder, for one run. After a resume the curves go on from the checkpoint.
+        every_steps: the steps between two points.
+        histograms: also log the weights after each epoch.
+        hparams: logged beside the run's own hyperparameters, with secrets hidden.
     """
 
     def __init__(
@@ -138,7 +139,9 @@ class _Log:
 
     def hparams(self, values: Mapping[str, Any], metrics: list[str]) -> None:
         plain = {
-            str(name): value if isinstance(value, float) or _is_int64(value) else str(value)
+            str(name): value
+            if isinstance(value, float) or _is_int64(value)
+            else redact(str(value), str(name))
             for name, value in values.items()
             if value is not None
         }

@@ -1,0 +1,141 @@
+"""All that surrounds the loop in a call of `fit`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from fleettrain.compat.optimizer import scheduler_of
+from fleettrain.compat.rate import settings_of
+from fleettrain.core.recipe import Schedule
+from fleettrain.trainer.call import FitCall, loaded_weights
+from fleettrain.trainer.defaults import DefaultOptimizer, check_optimizer
+from fleettrain.trainer.feed import Feeder
+from fleettrain.trainer.fit import Loop
+from fleettrain.trainer.learning_rate import LearningRate, check_counts_steps
+from fleettrain.trainer.modes import in_mode
+from fleettrain.trainer.resume import Resumer
+from fleettrain.trainer.run import Run
+from fleettrain.trainer.summary import summary
+from fleettrain.utils.log import say
+
+
+class Fitter:
+    """Carries a run from one call of `fit` to the next."""
+
+    def __init__(
+        self, run: Run, lr_interval: str | None, lr_monitor: str | None, progress: bool
+    ) -> None:
+        self._run, self._lr_interval, self._lr_monitor = run, lr_interval, lr_monitor
+        self._talks = progress and run.state.is_main
+        self._default = DefaultOptimizer(run.objective) if run.state.optimizer is None else None
+        self._last: FitCall | None = None  # if it stopped within an epoch
+
+    def fit(
+        self, feeder: Feeder, validation: Feeder | None, epochs: int | None, max_steps: int | None
+    ) -> list[dict[str, Any]]:
+        run, state = self._run, self._run.state
+        call = FitCall(feeder, state.group, epochs, max_steps, run.seed)
+        self._reset(call, validation is not None)
+        self._prepare_optimizer(call)
+        interval, resumer = self._lr_interval or "step", Resumer(run, call)
+        rate = LearningRate(state.optimizer, interval, self._lr_monitor, state.metric_names)
+        with self._training(call, resumer):
+            for line in summary(run) if self._talks else ():
+                say(line)
+            run.hooks.call("on_restore")
+            self._settle_vocabulary(feeder, validation)
+            describe = self._describe if self._talks else None
+            Loop(run, call, validation, rate, self._check_model, describe).fit()
+        run.finished.append(resumer.finished())
+        run.is_replaying = resumer.passed_over
+        if self._last:
+            call.identify()  # now, as its files may be gone by the next call
+        return state.history
+
+    def _reset(self, call: FitCall, validates: bool) -> None:
+        """Forget what belonged to the last call, except the place in the same data."""
+        run, state = self._run, self._run.state
+        if not (self._last and call.goes_on_from(self._last)):
+            run.begin_epoch()
+        run.tracker, run.results, run.requested = run.new_tracker(), None, set()
+        call.first_step, call.first_epoch = state.step, state.epoch
+        state.history, state.requests, state.exception = [], frozenset(), None
+        state.stopping = state.validating = False
+        names = run.tracker.names
+        state.metric_names = [*names, *(f"val_{name}" for name in names if validates)]
+        if run.has_lost_layers():  # as for another task, whose classes are its own
+            run.vocabulary = {}
+
+    def _prepare_optimizer(self, call: FitCall) -> None:
+        run, state, feeder = self._run, self._run.state, call.feeder
+        rows, rows_per_step = (
+            feeder.reader.count(),
+            feeder.global_batch_size * run.context.accumulate,
+        )
+        state.steps_per_epoch = steps = math.ceil(rows / rows_per_step) if rows else None
+        if self._default:
+            whole = steps and call.epochs and steps * call.epochs - run.position // rows_per_step
+            total = min(filter(None, (call.max_steps, whole)), default=None)
+            state.optimizer = self._default.begin_fit(Schedule(rows_per_step, steps, total))
+        else:
+            check_optimizer(state.optimizer, state.model)
+        if self._lr_interval is None and call.epochs:
+            check_counts_steps(state.optimizer, call.epochs, steps)
+        call.own_schedule = bool(self._default and scheduler_of(state.optimizer))
+        state.settings = {
+            "model": type(state.model).__name__,
+            "optimizer": type(state.optimizer).__name__,
+            "learning_rate": state.optimizer.get_lr(),
+            "global_batch_size": feeder.global_batch_size,
+            "accumulate": run.context.accumulate,
+            "epochs": call.epochs,
+            "max_steps": call.max_steps,
+            "world_size": state.world_size,
+            "seed": run.seed,
+        }
+
+    @contextmanager
+    def _training(self, call: FitCall, resumer: Resumer) -> Iterator[None]:
+        run, state = self._run, self._run.state
+        call.loaded = loaded_weights(state.model)
+        if run.hooks.has("on_restore"):
+            call.identify()  # before the loop reads the data
+        try:
+            with (
+                paddle.enable_grad(),  # or a run under no_grad would silently learn nothing
+                in_mode(run.objective, state, training=True),
+                run.hooks.around("around_fit"),
+            ):
+                if self._default and state.optimizer is self._default.optimizer:
+                    self._default.take_up()
+                run.share_weights(always=bool(run.finished))
+                call.optimizer = settings_of(state.optimizer)
+                call.optimizer["lr_interval"] = self._lr_interval or "step"
+                with run.engine.training():
+                    run.snapshots = resumer
+                    yield
+        except BaseException as error:
+            state.exception = error
+            run.hooks.call("on_exception")
+            raise
+        finally:
+            run.snapshots, self._last = None, call if state.epoch_step else None
+
+    def _settle_vocabulary(self, feeder: Feeder, validation: Feeder | None) -> None:
+        """Keep the class numbers that the model has learned, unless it is given another task."""
+        run = self._run
+        feeder.reader.follow_in_training(run.vocabulary)
+        run.vocabulary = feeder.reader.vocabulary()
+        if validation:
+            validation.reader.follow(run.vocabulary)
+
+    def _check_model(self) -> None:
+        if self._default and self._run.state.optimizer is self._default.optimizer:
+            self._default.check()
+
+    def _describe(self, batch: Any) -> None:
+        if line := self._run.objective.fields.describe(batch):
+            say(line)

@@ -1,0 +1,169 @@
+"""What a call of `fit` does with a snapshot: resume, pass over, go on with new data, or refuse."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fleettrain.compat import rate
+from fleettrain.core.state import Snapshot
+from fleettrain.data.identity import difference
+from fleettrain.errors import CheckpointError
+from fleettrain.trainer import saving, snapshot
+from fleettrain.trainer.call import TABLE, FitCall, combined, digest
+from fleettrain.trainer.run import Run
+
+
+@dataclass
+class Resumer:
+    """Takes and restores the snapshots of one call. Every rank calls every method."""
+
+    run: Run
+    call: FitCall
+    #: The step and the epoch of the newest snapshot that was taken up.
+    newest: tuple[int, int] | None = None
+    #: Whether an earlier run of the script finished this call, and went on to another.
+    passed_over: bool = False
+    _record: dict[str, Any] | None = None  # of a call that is passed over
+
+    def finished(self) -> dict[str, Any] | None:
+        """The record of this call, for the snapshots of later ones."""
+        if self.passed_over or not self.run.hooks.has("on_restore"):
+            return self._record
+        state = self.run.state
+        steps = {"first_step": self.call.first_step, "last_step": state.step}
+        return {**self.call.record(), **steps, "history": copy.deepcopy(state.history)}
+
+    def snapshot(self) -> Snapshot:
+        return snapshot.take(self.run, self.call)
+
+    def restore(
+        self,
+        tree: Any,
+        parts: Iterable[Any],
+        new_data: str,
+        earlier: Callable[[int], Snapshot | None] | None,
+    ) -> bool:
+        run, state, index = self.run, self.run.state, len(self.run.finished)
+        found = state.group.broadcast(tree and {key: tree.get(key) for key in ("progress", "run")})
+        # What an earlier call of `fit` saved is no newer than what this process holds.
+        if not found or found["progress"]["fit_index"] < index:
+            return False
+        progress, saved = found["progress"], found["run"]
+        if self.newest and (progress["step"], progress["epoch"]) <= self.newest:
+            return False
+        self.newest = progress["step"], progress["epoch"]
+        later = progress["fit_index"] > index
+        # The first release recorded no calls, so its checkpoints are taken on trust.
+        record = saved and (saved["finished"][index] if later else saved["call"])
+        run.id = saved["id"] if saved else run.id
+        run.unreached = self.passed_over = False
+        self.call.started_from = record and record["loaded"]
+
+        if record and self._is_another_call(record, tree, new_data):
+            self._apply(tree, parts, new_data=True)
+            run.begin_epoch()
+            state.history = []
+            self.call.first_step, self.call.first_epoch = state.step, state.epoch
+        elif later:
+            self._pass_over(record, tree, parts, earlier)
+        else:
+            self._apply(tree, parts)
+        state.stopping = self.passed_over
+        return True
+
+    def _is_another_call(self, record: dict[str, Any], tree: Any, new_data: str) -> bool:
+        """Raises unless the script allows for the difference."""
+        run, call = self.run, self.call
+        data = difference(record["data"], call.identify())
+        other_weights = run.state.group.broadcast(tree and self._other_weights(record, tree))
+        if data:
+            cause = f"was trained on other data than this call of fit has: {data}"
+        elif record["seed"] != call.seed:
+            cause = f"was trained with seed={record['seed']}, and this run has seed={call.seed}"
+        elif other_weights:
+            cause = "did not start from the weights that the script has loaded"
+        else:
+            return False
+        if new_data != "continue":
+            raise CheckpointError(
+                f"the checkpoint {cause}. For a new run, give Checkpoint another folder. To train "
+                "on from the checkpoint, with all its state, pass new_data='continue' to it."
+            )
+        if other_weights:
+            run.say("the checkpoint's weights replace those that the script has loaded")
+        if another := bool(data) or record["seed"] != call.seed:
+            run.say(
+                f"training on from step {self.newest and self.newest[0]}: the checkpoint {cause}"
+            )
+        return another
+
+    def _other_weights(self, record: dict[str, Any], tree: Any) -> bool:
+        own, saved = self.call.loaded, tree["model"]
+        if combined(own) in (None, record["loaded"]):
+            return False
+        # A script that loads the checkpoint's own weights loses nothing by resuming.
+        dense = [path for path in own if not own[path].startswith(TABLE)]
+        return not dense or any(p not in saved or digest(saved[p]) != own[p] for p in dense)
+
+    def _pass_over(
+        self,
+        record: dict[str, Any] | None,
+        tree: Any,
+        parts: Iterable[Any],
+        earlier: Callable[[int], Snapshot | None] | None,
+    ) -> None:
+        run, state = self.run, self.run.state
+        self.passed_over, self._record = True, record
+        if record and record["limits"] != (limits := self.call.record()["limits"]):
+            raise CheckpointError(
+                f"this call of fit has {_words(limits)}, but ran with {_words(record['limits'])}, "
+                "and a later call has built on that. Change it back, or use another folder."
+            )
+        run.say("passing over this call of fit, which an earlier run of the script finished")
+        if record and record["last_step"] == record["first_step"]:
+            return  # it took no step
+        own = state.on_main(lambda: earlier(record["last_step"])) if record and earlier else None
+        if state.group.broadcast(own is not None):
+            self._apply(*(own or (None, ())))
+        else:
+            tree = state.group.broadcast(tree and {"model": tree["model"]})
+            saving.apply(run, tree, parts, True)
+            run.say("its own checkpoint is gone, so the model has the weights of a later call")
+            run.unreached = record is not None
+        state.history = copy.deepcopy(record["history"]) if record else []
+
+    def _apply(self, tree: Any, parts: Iterable[Any], new_data: bool = False) -> None:
+        run, call, state = self.run, self.call, self.run.state
+        tree = state.group.broadcast(tree)
+        snapshot.apply(run, call, tree, parts)
+        if new_data and call.own_schedule:
+            return
+        was = tree["run"]["call"]["optimizer"] if "run" in tree else call.optimizer
+        changed = [name for name in was if call.optimizer.get(name, was[name]) != was[name]]
+        if {"learning_rate", "lr_interval"}.isdisjoint(changed):
+            rate.restore_rate(state.optimizer, tree["optimizer"])
+        else:
+            recount = "lr_interval" in changed or not _counts(was["learning_rate"])
+            position = state.step if call.optimizer["lr_interval"] == "step" else state.epoch
+            rate.advance(
+                state.optimizer,
+                tree["optimizer"],
+                was["learning_rate"],
+                position if recount else None,
+            )
+        for name in () if self.passed_over else changed:
+            before, now = _words(was[name]), _words(call.optimizer[name])
+            run.say(f"{name} was {before} in the checkpoint; going on with the script's {now}")
+
+
+def _counts(learning_rate: Any) -> bool:
+    """Whether the settings are of a schedule that has a position."""
+    return isinstance(learning_rate, dict) and "patience" not in learning_rate
+
+
+def _words(value: Any) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    own = ", ".join(f"{k}={_words(v)}" for k, v in value.items() if k != "type" and v is not None)
+    return f"{value['type']}({own})" if "type" in value else own

@@ -1,0 +1,33 @@
+"""The lines that say what a call of `fit` is about to do."""
+
+from fleettrain.compat.optimizer import parameters_of, scheduler_of
+from fleettrain.cpu import tuning
+from fleettrain.trainer.run import Run
+
+
+def summary(run: Run) -> list[str]:
+    state, settings = run.state, run.state.settings
+    scheduler = scheduler_of(state.optimizer)
+    rate = type(scheduler).__name__ if scheduler else f"learning rate {settings['learning_rate']:g}"
+    device = f"cpu ({tuning.tune()})" if state.device == "cpu" else state.device
+    rows = f"{settings['global_batch_size']} rows"
+    rows += f" x {count} batches" if (count := run.context.accumulate) > 1 else ""
+    metrics = ", ".join(run.tracker.names[1:]) or "none"
+    return [
+        f"{run.engine.describe()}, rank {state.rank} of {state.world_size}, on {device}",
+        f"{settings['model']}, loss {run.objective.loss.describe()}, metrics {metrics}, "
+        f"{settings['optimizer']} with {rate}, {rows} a step",
+        *_left_as_they_are(run),
+    ]
+
+
+def _left_as_they_are(run: Run) -> list[str]:
+    model, lines = run.state.model, []
+    layers = model.named_sublayers(include_self=True)
+    if kept := [name or type(model).__name__ for name, layer in layers if not layer.training]:
+        lines.append(f"{len(kept)} layers stay in eval mode, starting with {kept[0]!r}")
+    held = {id(parameter) for parameter in parameters_of(run.state.optimizer)}
+    named = model.named_parameters()
+    if left := [name for name, p in named if not p.stop_gradient and id(p) not in held]:
+        lines.append(f"{len(left)} parameters are not in the optimizer, starting with {left[0]!r}")
+    return lines
