@@ -9,18 +9,18 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle.jit.dy2static import convert_call_func, program_translator
 
 from fleettrain.errors import ConfigError
+from fleettrain.utils.patching import patched
 
 #: From the model and a list of input tensors to a list of output tensors.
 Run = Callable[[Any, list[Any]], list[Any]]
 
 # Paddle 3 writes the graph as .json, and 2.6 as .pdmodel. A model without weights has only that.
-_SUFFIXES = (".json", ".pdmodel", ".pdiparams", ".pdiparams.info")
+SUFFIXES = (".json", ".pdmodel", ".pdiparams", ".pdiparams.info")
 _CONTAINERS = (dict, list, set)
 _OWNERS: dict[int, type] = {}
 # Given a file to write, paddle2onnx 2 also folds constants, and runs pip to be able to.
@@ -61,7 +61,7 @@ def _unscoped(model: paddle.nn.Layer) -> Iterator[None]:
         return scopes[-1]
 
     try:
-        with mock.patch.object(paddle.base.core, "Scope", recorded):
+        with patched(paddle.base.core, "Scope", recorded):
             yield
     finally:
         for scope in scopes:
@@ -86,12 +86,12 @@ def _shortcuts() -> Iterator[None]:
     def is_unsupported(function: Any) -> bool:
         if not isinstance(getattr(function, "__self__", function), paddle.nn.Layer):
             return plain(function)
-        with mock.patch.object(convert_call_func, "BUILTIN_LIKELY_MODULES", []):
+        with patched(convert_call_func, "BUILTIN_LIKELY_MODULES", []):
             return plain(function)
 
     with (
-        mock.patch.object(convert_call_func, "is_unsupported", is_unsupported),
-        mock.patch.object(traceback, "extract_stack", lambda *_, **__: traceback.StackSummary()),
+        patched(convert_call_func, "is_unsupported", is_unsupported),
+        patched(traceback, "extract_stack", lambda *_, **__: traceback.StackSummary()),
     ):
         yield
 
@@ -114,7 +114,7 @@ def working_super() -> Iterator[None]:
         found = f"__import__('fleettrain').compat.jit._OWNERS[{id(owner)}]"
         return re.sub(r"(?<![\w.])super\(\)", f"super({found}, {code.co_varnames[0]})", source)
 
-    with mock.patch.object(program_translator, "func_to_source_code", spelled_out):
+    with patched(program_translator, "func_to_source_code", spelled_out):
         yield
 
 
@@ -132,7 +132,7 @@ def _rebinding() -> Iterator[None]:
         else:
             plain(layer, name, value)
 
-    with mock.patch.object(paddle.nn.Layer, "__setattr__", set_attribute):
+    with patched(paddle.nn.Layer, "__setattr__", set_attribute):
         yield
 
 
@@ -156,7 +156,7 @@ def _attributes_kept(model: paddle.nn.Layer) -> Iterator[None]:
 
 def suffixes(prefix: str) -> list[str]:
     """The endings of the files that `save` wrote, the graph's first."""
-    return [suffix for suffix in _SUFFIXES if os.path.exists(prefix + suffix)]
+    return [suffix for suffix in SUFFIXES if os.path.exists(prefix + suffix)]
 
 
 def to_onnx(prefix: str) -> None:

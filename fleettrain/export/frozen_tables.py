@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -13,6 +12,7 @@ from fleettrain.compat.jit import release
 from fleettrain.compat.tensors import wrap
 from fleettrain.core.ragged import Ragged
 from fleettrain.models.embedding import SparseEmbedding
+from fleettrain.utils.patching import patched
 
 
 class FrozenTable(nn.Layer):
@@ -89,5 +89,5 @@ def frozen_tables(model: nn.Layer) -> Iterator[None]:
                 stack.callback(release, layer.frozen_table)
                 stack.callback(delattr, layer, "frozen_table")
         # On the class, so that a subclass keeps its own forward.
-        stack.enter_context(mock.patch.object(SparseEmbedding, "forward", _forward))
+        stack.enter_context(patched(SparseEmbedding, "forward", _forward))
         yield
