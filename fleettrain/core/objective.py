@@ -1,7 +1,7 @@
-"""How a batch meets the model: which fields are inputs, and what the loss is."""
+"""How a batch meets the model and its loss."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import paddle
@@ -10,11 +10,9 @@ from fleettrain.compat.jit import working_super
 from fleettrain.compat.tensors import for_executor
 from fleettrain.core.batch import Fields
 from fleettrain.core.loss import Loss, StepOutput
-from fleettrain.core.seen import SeenInputs
+from fleettrain.core.roles import WEIGHT_KEY, Roles, as_dict
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils import tree
-
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class _Method(paddle.nn.Layer):
@@ -34,14 +32,17 @@ def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class Objective(paddle.nn.Layer):
-    """The model and its loss as one layer, from a batch to a `StepOutput`."""
+    """The model and its loss as one layer, from a batch to a `StepOutput`.
+
+    The arguments are the Trainer's.
+    """
 
     def __init__(
         self,
         model: paddle.nn.Layer,
         loss: Callable[..., Any] | None,
         compile: bool,
-        labels: Any = None,
+        labels: str | Sequence[str] | int | None = None,
     ):
         super().__init__()
         self.model = model
@@ -56,62 +57,55 @@ class Objective(paddle.nn.Layer):
         if compile:
             self.compiled_forward = paddle.jit.to_static(_Method(model, is_step=False))
             self.compiled_step = paddle.jit.to_static(_Method(model, is_step=True))
-        self.input_count: int | None = None  # as seen in labelled data
-        self.seen = SeenInputs()
-        self.fields = Fields(labels)
-        forward = getattr(model.forward, "dygraph_function", model.forward)  # under to_static
-        self._signature = inspect.signature(forward).parameters
+        self.fields = Fields(model, labels)
 
-    def split(self, batch: Any) -> tuple[Any, Any]:
-        """The inputs, as a tuple or a dict, and the label."""
-        if len(batch) < 2:
-            raise DataError("a batch needs inputs and then a label, but this one has one field")
-        object.__setattr__(self, "input_count", len(batch) - 1)  # Layer's own is slow
-        if isinstance(batch, Mapping):
-            key = next((key for key in _LABEL_KEYS if key in batch), list(batch)[-1])
-            return {name: value for name, value in batch.items() if name != key}, batch[key]
-        return tuple(batch[:-1]), batch[-1]
+    def infer(self, roles: Roles, inputs: Any) -> Any:
+        """The model's output for `inputs`, which `roles` has selected from a batch."""
+        self.fields.seen.add(inputs)
+        args, kwargs = roles.arguments(inputs)
+        try:
+            if not self.compiles:
+                return self.model(*args, **kwargs)
+            return _run_compiled(self.compiled_forward, args, kwargs)
+        except (AssertionError, AttributeError, TypeError, ValueError) as error:
+            forward = self.fields.forward
+            if not roles.whole or forward.takes_dict:
+                raise
+            raise DataError(
+                f"{forward} got the fields {roles.args} as one dict, since none has the name of "
+                f"its argument, and failed. If just one of them is the input, call its key "
+                f"{forward.names[0]!r}. It said: {error}"
+            ) from error
 
-    def inputs(self, batch: Any, labelled: bool | None) -> Any:
-        """The inputs of a batch that may or may not have a label."""
-        if labelled is None:
-            if isinstance(batch, Mapping) and any(key in batch for key in _LABEL_KEYS):
-                labelled = True
-            else:
-                arguments = self._signature.values()
-                needed = sum(a.default is a.empty and a.kind < a.VAR_POSITIONAL for a in arguments)
-                if isinstance(batch, Mapping) and self.input_count is None:
-                    needed = len(batch) if needed == 1 else max(needed, self._named(batch))
-                labelled = len(batch) > (self.input_count or max(needed, 1))
-        return self.split(batch)[0] if labelled else batch
-
-    def _named(self, inputs: Mapping[str, Any]) -> int:
-        return sum(name in self._signature for name in inputs)
-
-    def infer(self, inputs: Any) -> Any:
-        self.seen.add(inputs)
-        args, kwargs = self.arguments(inputs)
-        if not self.compiles:
-            return self.model(*args, **kwargs)
-        return _run_compiled(self.compiled_forward, args, kwargs)
-
-    def arguments(self, inputs: Any) -> tuple[Any, Any]:
-        """A dict goes by keyword where `forward` has those names, else whole or in order."""
-        if not isinstance(inputs, Mapping):
-            return tuple(inputs), {}
-        kinds = [argument.kind for argument in self._signature.values()]
-        if self._named(inputs) == len(inputs) or kinds == [inspect.Parameter.VAR_KEYWORD]:
-            return (), inputs
-        if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] and len(inputs) > 1:
-            return (inputs,), {}
-        return tuple(inputs.values()), {}
+    def used(self, batch: Any) -> Any:
+        """`batch` with None for each field that neither the model nor the loss gets."""
+        roles = None if self.has_step else self.fields.labelled(batch, self.training)
+        if not roles or not roles.named:
+            return batch
+        return {**as_dict(batch), **dict.fromkeys(roles.unused)}
 
     def forward(self, batch: Any) -> StepOutput:
+        """The loss of a labelled batch, with the output and the label for the metrics."""
         if self.has_step:
-            self.seen.add(self.inputs(batch, None))
-            if not self.compiles:
-                return self.loss.of_step(self.model.training_step(batch))
-            return self.loss.of_step(_run_compiled(self.compiled_step, (batch,), {}))
-        inputs, label = self.split(batch)
-        output = self.infer(inputs)
-        return self.loss(output, label)
+            return self._step(batch)
+        roles: Any = self.fields.labelled(batch, self.training)
+        if roles.named:
+            batch = as_dict(batch)
+        output = self.infer(roles, roles.select(batch))
+        return self.loss(output, roles.label(batch), batch[WEIGHT_KEY] if roles.weighted else None)
+
+    def _step(self, batch: Any) -> StepOutput:
+        # The step gets a dict of its own, from which it may pop.
+        own = copy(batch) if isinstance(batch, (dict, list)) else batch
+        if self.compiles:
+            result = _run_compiled(self.compiled_step, (own,), {})
+        elif self.fields.is_new(batch, self.training):
+            with self.fields.watching_step(batch, self.training):
+                result = self.model.training_step(own)
+        else:
+            result = self.model.training_step(own)
+        if roles := self.fields.labelled(batch, self.training):
+            self.fields.seen.add(roles.select(as_dict(batch) if roles.named else batch))
+        if isinstance(batch, Mapping):
+            return self.loss.of_step(result, batch.get(WEIGHT_KEY))
+        return self.loss.of_step(result, getattr(batch, WEIGHT_KEY, None))

@@ -1,21 +1,15 @@
 """The named inputs of an exported model."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import paddle
 from paddle.static import InputSpec
 
-from fleettrain.core.objective import Objective
-from fleettrain.core.seen import common_sizes
-from fleettrain.core.state import State
+from fleettrain.core.batch import Fields
+from fleettrain.core.roles import Roles, is_numeric
+from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree
-
-
-def type_name(dtype: Any) -> str:
-    return str(paddle.empty([0], dtype).dtype).rpartition(".")[2].lower()
 
 
 def named_leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -28,21 +22,49 @@ def named_leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from named_leaves(item, f"{name}_{key}" if name else str(key))
 
 
-def input_specs(state: State, objective: Objective, given: Any) -> Any:
-    """A tuple or dict like a batch's inputs, of named `InputSpec`s. Every rank must call this."""
+def input_specs(group: Group, fields: Fields, given: Any) -> tuple[Roles, Any]:
+    """The roles of the inputs, and a tuple or dict of named `InputSpec`s. Call it on every rank."""
+    for state_dict in group.gather(fields.state_dict()):
+        fields.seen.load_state_dict(state_dict["seen"])
+        if not fields.record():  # this rank has had no rows
+            fields.adopt(state_dict)
     if given is None:
-        inputs = _from_data(state, objective)
+        inputs = fields.seen.specs()
     else:
         inputs = (given,) if isinstance(given, InputSpec) or hasattr(given, "_fields") else given
+    if inputs is None:
+        raise ConfigError(
+            f"export cannot tell which fields are inputs: {fields.doubt}. Or pass input_spec="
+            if fields.doubt
+            else "export takes the shapes of the inputs from data, and has seen none. Call fit, "
+            "evaluate, predict or load first, or pass input_spec=[paddle.static.InputSpec(...)]"
+        )
+    if given is None and isinstance(inputs, str):
+        raise ConfigError("an exported model takes only tensors, but this one was given none")
     if not isinstance(inputs, (tuple, list, Mapping)):
         raise ConfigError(f"input_spec= takes a list or a dict of InputSpec, not {given!r:.80}")
+    roles = fields.to_predict(inputs, labelled=False)
+    if isinstance(inputs, Mapping) and given is None:
+        # A whole dict, or **kwargs, also gets file names, and fields that only a step reads.
+        forward = fields.forward
+        spare = [key for key in inputs if key not in (*forward.names, *forward.keys_read)]
+        unread = roles.whole and forward.reads_no_more
+        roles = roles.without([key for key in spare if unread or not is_numeric(inputs[key])])
+    return roles, _named(roles.select(inputs), fields.forward.positional)
+
+
+def _named(inputs: Any, arguments: list[str]) -> Any:
+    """`inputs`, with a name in each `InputSpec`."""
     if isinstance(inputs, Mapping):
         fields = inputs
     else:
-        forward = getattr(state.model.forward, "dygraph_function", state.model.forward)
-        arguments = inspect.signature(forward).parameters.values()
-        names = [a.name for a in arguments if a.kind <= a.POSITIONAL_OR_KEYWORD]
-        fields = {names[i] if i < len(names) else f"input_{i}": x for i, x in enumerate(inputs)}
+        fields = dict(
+            zip(
+                [*arguments, *(f"input_{i}" for i in range(len(arguments), len(inputs)))],
+                inputs,
+                strict=False,
+            )
+        )
 
     specs: list[InputSpec | None] = []
     for name, leaf in named_leaves(fields, ""):
@@ -57,26 +79,3 @@ def input_specs(state: State, objective: Objective, given: Any) -> Any:
         raise ConfigError(f"the inputs need distinct names, but have {names}. Use input_spec=")
     remaining = iter(specs)
     return tree.map_leaves(lambda _: next(remaining), inputs)
-
-
-def _from_data(state: State, objective: Objective) -> Any:
-    seen = objective.seen
-    ranks = state.group.gather(None if seen.example is None else seen.sizes)
-    if ranks[0] is None:
-        raise ConfigError(
-            "export takes the shapes of the inputs from data, and has seen none. Call fit, "
-            "evaluate or predict first, or pass input_spec=[paddle.static.InputSpec(...)]"
-        )
-    sizes = seen.sizes
-    for others in ranks:
-        sizes = common_sizes(sizes, others or [])
-    remaining = iter(sizes)
-
-    def spec(leaf: Any) -> Any:
-        rest = next(remaining)
-        if not hasattr(leaf, "stop_gradient"):
-            return leaf
-        return InputSpec([-1, *rest] if len(leaf.shape) else [], leaf.dtype)
-
-    # A rank that has had no rows has nothing to describe, and nothing to write.
-    return tree.map_leaves(spec, seen.example) if seen.example else (InputSpec([]),)

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-import yaml
 
 import fleettrain
 from fleettrain.compat import jit
 from fleettrain.core.objective import Objective
+from fleettrain.core.roles import Roles
+from fleettrain.core.seen import type_name
 from fleettrain.core.state import State
 from fleettrain.errors import CheckpointError, ConfigError
-from fleettrain.export.signature import input_specs, named_leaves, type_name
+from fleettrain.export import files
+from fleettrain.export.signature import input_specs, named_leaves
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.utils import tree
 
 FORMAT = 1
-_MANIFEST = ".export.yaml"
 
 
 def _entry(name: str, tensor: Any) -> dict[str, Any]:
@@ -33,30 +34,51 @@ def _has_tables(model: paddle.nn.Layer) -> bool:
 
 
 def export(
-    state: State, objective: Objective, path: str | os.PathLike[str], *, input_spec: Any = None
+    state: State,
+    objective: Objective,
+    path: str | os.PathLike[str],
+    *,
+    input_spec: Any = None,
+    vocabulary: dict[str, Any] | None = None,
 ) -> None:
-    """Write the files whose names start with `path`, or `path` itself if it ends in .onnx."""
+    """Write the files whose names start with `path`, or `path` itself if it ends in .onnx.
+
+    The class names in the training data's `vocabulary` go into the YAML file.
+    """
     location = os.fspath(path)
     if "://" in location:
         raise ConfigError("export writes to a local path. Copy the files to their store afterwards")
     folder, name = os.path.split(os.path.expanduser(location))
-    inputs = input_specs(state, objective, input_spec)
-    state.on_main(lambda: _write(objective, inputs, Path(folder), name or "model"))
+    roles, inputs = input_specs(state.group, objective.fields, input_spec)
+    classes = (vocabulary or {}).get("classes")
+    extra = {"classes": {str(k): int(number) for k, number in classes.items()}} if classes else {}
+    state.on_main(
+        lambda: _write(objective.model, roles, inputs, Path(folder), name or "model", extra)
+    )
 
 
-def _write(objective: Objective, inputs: Any, folder: Path, name: str) -> None:
+def _write(
+    model: paddle.nn.Layer,
+    roles: Roles,
+    inputs: Any,
+    folder: Path,
+    name: str,
+    extra: dict[str, Any],
+) -> None:
     stem = name.removesuffix(".onnx")
     as_onnx = stem != name
-    if as_onnx and _has_tables(objective.model):
+    if as_onnx and _has_tables(model):
         raise ConfigError("ONNX cannot look up a SparseEmbedding's ids. Leave .onnx off the path")
     if as_onnx and not find_spec("paddle2onnx"):
         raise ConfigError("export to ONNX needs paddle2onnx: install the extra `onnx`")
+    possible = [stem + suffix for suffix in ([".onnx"] if as_onnx else jit.SUFFIXES)]
     try:
+        files.check_free(folder, name, possible)  # before the slow part
         folder.mkdir(parents=True, exist_ok=True)
         # An earlier export stays as it is until this one is whole.
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
             prefix = os.path.join(scratch, "model")
-            signature = _trace(objective, inputs, prefix)
+            signature = _trace(model, roles, inputs, prefix)
             if as_onnx:
                 jit.to_onnx(prefix)
             suffixes = [".onnx"] if as_onnx else jit.suffixes(prefix)
@@ -66,26 +88,23 @@ def _write(objective: Objective, inputs: Any, folder: Path, name: str) -> None:
                 "paddle": paddle.__version__,
                 "files": [stem + suffix for suffix in suffixes],
                 **signature,
+                **extra,
             }
-            text = yaml.safe_dump(manifest, sort_keys=False, default_flow_style=None)
-            Path(prefix + _MANIFEST).write_text(text)
-            for suffix in suffixes:
-                os.replace(prefix + suffix, folder / (stem + suffix))
-            os.replace(prefix + _MANIFEST, folder / (name + _MANIFEST))
+            written = {stem + suffix: Path(prefix + suffix) for suffix in suffixes}
+            files.publish(folder, name, possible, written, manifest)
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder / name}: {error}") from error
 
 
-def _trace(objective: Objective, inputs: Any, prefix: str) -> dict[str, Any]:
+def _trace(model: paddle.nn.Layer, roles: Roles, inputs: Any, prefix: str) -> dict[str, Any]:
     """Save the model as a static graph, and describe its inputs and outputs."""
-    model = objective.model
     specs = [spec for spec in tree.leaves(inputs) if spec is not None]
     outputs: list[dict[str, Any]] = []
 
     def run(traced: Any, tensors: list[Any]) -> list[Any]:
         remaining = iter(tensors)
         batch = tree.map_leaves(lambda spec: spec and next(remaining), inputs)
-        args, kwargs = objective.arguments(batch)
+        args, kwargs = roles.arguments(batch)
         output = traced(*args, **kwargs)
         leaves = named_leaves(output, "" if isinstance(output, dict) else "output")
         found = [(name, leaf) for name, leaf in leaves if hasattr(leaf, "stop_gradient")]

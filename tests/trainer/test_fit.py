@@ -141,7 +141,7 @@ class TwoWays(nn.Layer):
         return output, output.sum(1)
 
 
-@pytest.mark.parametrize("names", [None, ("right", "label", "left"), ("a", "b", "c")])
+@pytest.mark.parametrize("names", [None, ("right", "label", "left"), ("left", "right", "y")])
 @pytest.mark.parametrize("compile", [False, True])
 def test_several_inputs_and_outputs_in_tuples_or_dicts(names, compile):
     def loss(output, label):
@@ -149,7 +149,7 @@ def test_several_inputs_and_outputs_in_tuples_or_dicts(names, compile):
 
     fields = DATA[0][:, :2], DATA[0][:, 2:], DATA[1]
     data = fields if names is None else dict(zip(names, fields, strict=True))
-    if names and "left" in names:
+    if names and "label" in names:
         data = {"right": fields[1], "label": fields[2], "left": fields[0]}
     ours, theirs = TwoWays(), TwoWays()
     expected = plain.loop(theirs, plain.momentum(theirs), fields, 10, 2, loss)

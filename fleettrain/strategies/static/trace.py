@@ -78,8 +78,6 @@ class Trace:
         with ExitStack() as stack:
             for layer in marked:
                 stack.callback(layer.register_forward_post_hook(self._mark).remove)
-            # Export needs real tensors as its example, so the variables must not stay there.
-            stack.callback(setattr, objective.seen, "example", objective.seen.example)
             stack.enter_context(patched(objective, "compiles", False))
             with _explained(state.model), programs.capturing() as found, guarded(objective):
                 self.pairs = [(p, programs.variable_of(p)) for p in trainable]
