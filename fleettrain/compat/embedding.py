@@ -1,13 +1,15 @@
 """The insides of `nn.Embedding` and of initializers, which have no public way to be read."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import initializer as initializers
+
+from fleettrain.utils.patching import patched
 
 
 def is_sparse_embedding(layer: nn.Layer) -> bool:
@@ -49,10 +51,9 @@ def distribution_of(initializer: object) -> dict[str, float] | None:
     return {"mean": mean, "std": std, "low": low, "high": high}
 
 
-@contextmanager
 def redirected(
     layer: nn.Embedding, look_up: Callable[[Tensor], Tensor], before_access: Callable[[], None]
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Send the layer's look-ups to `look_up`, and report every other way to reach its weight.
 
     The stand-in class goes below the layer's own, so a subclass keeps its `forward`.
@@ -77,8 +78,4 @@ def redirected(
             return object.__new__, (own_class,), vars(self)
 
     bases = (Redirected,) if own_class is nn.Embedding else (own_class, Redirected)
-    object.__setattr__(layer, "__class__", type(own_class.__name__, bases, {}))
-    try:
-        yield
-    finally:
-        object.__setattr__(layer, "__class__", own_class)
+    return patched(layer, "__class__", type(own_class.__name__, bases, {}))

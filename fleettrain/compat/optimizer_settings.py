@@ -34,7 +34,7 @@ def learning_rate_factor(optimizer: Optimizer, parameter: paddle.Tensor) -> floa
 def rule_settings(
     optimizer: Optimizer, group: dict[str, Any], parameter: paddle.Tensor
 ) -> dict[str, Any] | None:
-    """The fields of a `sparse.rules.Rule`, apart from clipping. None for another optimizer."""
+    """The fields of a table's `Rule`, apart from clipping. None for another optimizer."""
     kind = type(optimizer)  # a subclass may step in its own way
     fields: dict[str, Any] = {}
     if kind is optimizers.Momentum:

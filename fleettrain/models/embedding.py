@@ -10,7 +10,7 @@ from fleettrain.compat.embedding import distribution_of, split_initializer
 from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError, DataError, suggest
 from fleettrain.sparse.table.distribution import Distribution
-from fleettrain.sparse.table.table import Spec
+from fleettrain.sparse.table.protocol import Spec
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.sparse.training.lookup import Lookup, as_ids
 

@@ -11,8 +11,8 @@ from fleettrain.sparse.service import wire
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
 from fleettrain.sparse.table.distribution import Distribution
+from fleettrain.sparse.table.protocol import Rows, Spec
 from fleettrain.sparse.table.rules import Rule
-from fleettrain.sparse.table.table import Spec
 from tests.sparse.service import TRANSPORT, connected, serving
 
 IDS, ROWS, USAGE = np.arange(3), np.ones((3, 2), "f4"), np.ones((3, 2), "u4")
@@ -23,7 +23,7 @@ OPERATIONS = [
     ("read", "t", IDS, True),
     ("export", "t", IDS, 0.0),
     ("chunk", "t", 0),
-    ("write", "t", IDS, ROWS, STATE, USAGE),
+    ("write", "t", Rows(IDS, ROWS, STATE, USAGE)),
     ("assign", "t", IDS, ROWS, 0.0),
     ("prune", "t", 1, 5),
     ("stage", "t", IDS, ROWS),
@@ -31,7 +31,7 @@ OPERATIONS = [
     ("commit", "t", RULE),
     ("update", "t", IDS, ROWS, RULE),
     ("compensate", "t", IDS, ROWS, ROWS, RULE, 0.5),
-    ("merge", "t", IDS, ROWS, STATE, USAGE, 4),
+    ("merge", "t", Rows(IDS, ROWS, STATE, USAGE), 4),
     ("status", "t"),
     ("checksum", "t"),
     ("open", "t", Spec(2, distribution=Distribution(0.0, 1.0, -1.0, 2.0))),
@@ -63,14 +63,14 @@ def fuzz(seeds):
     outcomes = Counter()
     with serving() as servers, connected(servers) as client:
         RemoteTable(client, "t", Spec(2))
-        seat = servers[0]._roster.seats[0]
+        member = servers[0]._membership.members[0]
         with TRANSPORT.channel(servers[0].address) as channel:
             for seed in seeds:
                 rng = random.Random(seed)
                 operations = [*OPERATIONS[:2], *rng.sample(OPERATIONS, 2)]
                 if seed % 2:
                     operations[2] = changed(operations[2], rng)
-                request = wire.encode([0, seat.process, seat.sequence + 1, operations])
+                request = wire.encode([0, member.process, member.sequence + 1, operations])
                 request = request if seed % 2 else damaged(request, rng)
                 try:
                     reply = channel.unary_unary(CALL)(request, 30, [(TOKEN_KEY, "secret")])
@@ -78,7 +78,7 @@ def fuzz(seeds):
                 except grpc.RpcError as error:
                     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT, (seed, error)
                     outcomes["malformed"] += 1
-        client._links[0].sequence = seat.sequence
+        client._links[0].sequence = member.sequence
         table = RemoteTable(client, "afterwards", Spec(2))
         table.update(IDS, ROWS, Rule("sgd", 1.0))
         assert np.array_equal(table.read(IDS), -ROWS)

@@ -8,7 +8,7 @@ import pytest
 
 from fleettrain import Trainer
 from fleettrain.sparse.service.remote import RemoteTable
-from fleettrain.sparse.table.table import Spec
+from fleettrain.sparse.table.protocol import Spec
 from fleettrain.utils.signals import uninterrupted
 from tests import jobs
 from tests.sparse.service import connected, serving

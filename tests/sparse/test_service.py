@@ -10,12 +10,13 @@ import pytest
 
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.sparse.service import wire
+from fleettrain.sparse.service.operations import ALLOWED
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.service.server import Server
-from fleettrain.sparse.service.shard import Shard
 from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
+from fleettrain.sparse.table.protocol import Rows, Spec
 from fleettrain.sparse.table.rules import Rule
-from fleettrain.sparse.table.table import Rows, Spec, Table
+from fleettrain.sparse.table.table import Table
 from tests.sparse.fuzz import OPERATIONS, fuzz
 from tests.sparse.service import TRANSPORT, connected, serving
 
@@ -44,7 +45,7 @@ def test_a_sharded_table_equals_a_local_one(monkeypatch):
                 table.update(ids, np.float32(np.sin([ids, ids + 1]).T.copy()), rule)
             table.prune(max_age=2)
         local, remote = tables
-        assert (len(remote), remote.steps) == (len(local), 4)
+        assert (len(remote), remote.status().steps) == (len(local), 4)
         assert sum(len(rows.ids) for rows in remote.chunks()) == len(local)
         assert np.array_equal(remote.read(IDS), local.read(IDS))
         assert all(map(np.array_equal, remote.export(IDS), local.export(IDS)))
@@ -55,7 +56,7 @@ def test_a_synchronous_update_waits_for_a_worker_that_is_slower_than_every_deadl
         with connected(servers, rank, 2, replace(IMPATIENT, join_timeout=30)) as client:
             table = RemoteTable(client, "t", Spec(2))
             time.sleep(4 * rank)
-            table.send("stage", (IDS[rank:], ONES[rank:]))
+            table.stage(IDS[rank:], ONES[rank:])
             norm = table.staged_norm()
             table.commit(SGD)
             return norm, table.read(IDS[:2]).tolist()
@@ -94,7 +95,7 @@ def test_delay_compensation_follows_the_formula():
     with serving() as servers, connected(servers) as client:
         table = RemoteTable(client, "t", Spec(2))
         table.assign(IDS, 5 * ONES)
-        table.send("compensate", (IDS, ONES, 2 * ONES), SGD._replace(scale=2.0), 0.5)
+        table.compensate(IDS, ONES, 2 * ONES, SGD._replace(scale=2.0), 0.5)
         assert np.array_equal(table.read(IDS), (5 - (2 + 0.5 * 2 * 2 * (5 - 2))) * ONES)
 
 
@@ -102,8 +103,8 @@ def test_a_merged_change_counts_less_for_each_that_came_between():
     with serving() as servers, connected(servers) as client:
         table = RemoteTable(client, "t", Spec(2))
         change = table.export(IDS)._replace(weights=ONES)
-        table.send("merge", change.take(slice(1)), 1)
-        table.send("merge", Rows(*change), 1)
+        table.merge(change.take(slice(1)), 1)
+        table.merge(Rows(*change), 1)
         assert table.read(IDS[:2])[:, 0].tolist() == [1.5, 1]
 
 
@@ -147,8 +148,31 @@ def test_damaged_requests_are_refused():
     assert min(outcomes[kind] for kind in ("done", "refused", "malformed")) > 20
 
 
+@pytest.mark.parametrize(
+    "operation",
+    [
+        ("table", "t"),
+        ("empty", "t"),
+        ("__init__", "t", SPEC),
+        ("clear", "t"),
+        ("clear", "t", 0, 0),
+        ("clear", "t", None),
+        ("restart", "t", 1, ONES, 0),
+        ("open", "t", SPEC[:2]),
+        ("update", "t", IDS.tolist(), ONES, SGD),
+    ],
+)
+def test_only_listed_operations_run_and_only_with_their_arguments(operation):
+    with serving() as servers, connected(servers) as client:
+        table = RemoteTable(client, "t", SPEC)
+        table.assign(IDS, ONES)
+        with pytest.raises(PeerError, match="refused a request"):
+            client.ask({0: operation})
+        assert table.status() == (40, 0, 0, 0)
+
+
 def test_the_fuzzer_knows_every_operation_on_rows():
-    public = {name for name in vars(Shard) if not name.startswith("_")}
+    public = set(ALLOWED)
     assert public - {name for name, *_ in OPERATIONS} == {"meet", "drop", "clear", "reschedule"}
 
 

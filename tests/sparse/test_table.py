@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from fleettrain.sparse.table import kernels, table
+from fleettrain.sparse.table.protocol import Spec
 from fleettrain.sparse.table.rules import Rule
-from fleettrain.sparse.table.table import Spec, Table
+from fleettrain.sparse.table.table import Table
 
 SGD = Rule("sgd", 1.0)
 EDGES = np.array([0, 1, -1, 2**63 - 1, -(2**63), 2**32], np.int64)

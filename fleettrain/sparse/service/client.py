@@ -11,11 +11,11 @@ from fleettrain.distributed.network import host_id
 from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import PeerError
 from fleettrain.sparse.service import wire
-from fleettrain.sparse.service.transport import ATTEND, CALL, LEAVE, TOKEN_KEY, Transport, grpc
+from fleettrain.sparse.service.transport import CALL, LEAVE, TOKEN_KEY, WATCH, Transport, grpc
+from fleettrain.sparse.service.wire import Operation
 from fleettrain.utils.signals import uninterrupted
 
-Operation = tuple[Any, ...]  # the name of a method of `Shard`, then its arguments
-_PASSING = (
+_TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
@@ -55,33 +55,35 @@ class Client:
         for link in self._links:
             self._connect(link)
         self._threads = [
-            threading.Thread(target=self._attend, args=(i,), name="fleettrain-link", daemon=True)
+            threading.Thread(target=self._watch, args=(i,), name="fleettrain-link", daemon=True)
             for i in range(self.size)
         ]
         for thread in self._threads:
             thread.start()
 
     def join(self) -> None:
+        """Wait until every server has answered."""
         for link in self._links:
             while not link.joined.wait(0.05):
                 self.check()
 
     def check(self) -> None:
+        """Raise if the job has failed, or this worker has left it."""
         if self.ended.is_set():
             self.raised = True
             raise PeerError(self.failure or "This worker has left its servers.")
 
-    def post(self, server: int, *operation: Any) -> None:
-        """Queue an operation for the next request."""
+    def post(self, operations: dict[int, Operation]) -> None:
+        """Queue an operation for each of these servers, until the next request."""
         with self._lock:
-            self._links[server].queue.append(operation)
+            for server, operation in operations.items():
+                self._links[server].queue.append(operation)
 
     def ask(self, operations: dict[int, Operation]) -> list[Any]:
         """Send these operations after all queued ones, to all servers at once."""
         with uninterrupted(), self._lock:
             self.check()
-            for server, operation in operations.items():
-                self.post(server, *operation)
+            self.post(operations)
             try:
                 results = self._exchange()
             except ValueError:
@@ -93,6 +95,7 @@ class Client:
             return [results[server][1] for server in operations]
 
     def flush(self) -> None:
+        """Send the queued operations."""
         self.ask({})
 
     def close(self, error: str | None = None) -> None:
@@ -132,7 +135,7 @@ class Client:
                 reply = future.result() if future else link.call(request, deadline, self._metadata)
                 return wire.decode(reply)
             except grpc.RpcError as error:
-                if error.code() not in _PASSING:
+                if error.code() not in _TRANSIENT:
                     self._fail(link, error)
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     deadline *= 2  # or a large message might never cross a slow network
@@ -144,7 +147,7 @@ class Client:
         link.channel = self._transport.channel(link.address)
         link.call = link.channel.unary_unary(CALL)
 
-    def _attend(self, server: int) -> None:
+    def _watch(self, server: int) -> None:
         link, transport = self._links[server], self._transport
         deadline: float | None = time.monotonic() + transport.join_timeout
         while not self.ended.is_set():
@@ -152,13 +155,13 @@ class Client:
             hello = wire.encode([self.rank, self._process, layout, link.joined.is_set(), host_id()])
             try:
                 with suppress(ValueError):
-                    for _ in link.channel.unary_stream(ATTEND)(hello, metadata=self._metadata):
+                    for _ in link.channel.unary_stream(WATCH)(hello, metadata=self._metadata):
                         link.joined.set()
                         deadline = None
                 return
             except grpc.RpcError as error:
                 deadline = deadline or time.monotonic() + transport.grace
-                if error.code() not in _PASSING or time.monotonic() > deadline:
+                if error.code() not in _TRANSIENT or time.monotonic() > deadline:
                     self._fail(link, error)
             if not self.ended.wait(0.1) and not link.joined.is_set():
                 link.channel.close()  # a new channel looks the name up again at once
@@ -172,7 +175,7 @@ class Client:
                 f"refused this worker's token. Set {TOKEN_VARIABLE} to the same secret in every "
                 "process, or share the home folder"
             )
-        elif error.code() not in _PASSING:
+        elif error.code() not in _TRANSIENT:
             problem = f"reports: {error.details()}"
         elif link.joined.is_set():
             problem = "is dead, frozen or cut off"

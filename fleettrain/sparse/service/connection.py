@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,20 +14,21 @@ from typing import NoReturn
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.joining import join_timeout, resolve
-from fleettrain.distributed.liveness import peer_timeout
+from fleettrain.distributed.liveness import Watchdog, peer_timeout
 from fleettrain.distributed.network import on_one_host, own_address
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.secret import job_token
 from fleettrain.errors import PeerError
 from fleettrain.sparse.service.client import Client
+from fleettrain.sparse.service.operations import on_shard
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.service.server import Server
+from fleettrain.sparse.service.shard import Shard
 from fleettrain.sparse.service.transport import Transport
-from fleettrain.sparse.table.table import Spec
+from fleettrain.sparse.table.protocol import Spec
 from fleettrain.utils.log import say
 
-_PATIENCE = 5  # seconds for the script to meet a failure, before the process is ended under it
-# With the patience, this is under the 30 s after which gloo aborts a backward pass, naming nobody.
+# With the watchdog's patience, this is under the 30 s after which gloo aborts, naming nobody.
 # It can be shorter than the heartbeat's, as gRPC's pings are answered while Python is busy.
 _PEER_TIMEOUT = 20
 
@@ -40,6 +40,7 @@ def _transport(tls: str | os.PathLike[str] | None) -> Transport:
 
 
 def serve(role: Role, tls: str | os.PathLike[str] | None) -> NoReturn:
+    """Be the job's server `role.rank` until its workers are done, and then exit."""
     place = role.rank, len(role.servers)
     server = Server(
         role.servers[role.rank], place, role.world_size, _transport(tls), on_one_host(role)
@@ -47,7 +48,7 @@ def serve(role: Role, tls: str | os.PathLike[str] | None) -> NoReturn:
     say(f"server {role.rank} of {len(role.servers)} at {server.address}")
     # A scheduler signals every process at once, and the workers need their servers to save.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "dismissed", True))
+        signal.signal(number, lambda *_: setattr(server, "signalled", True))
     server.wait()
     sys.exit(0)
 
@@ -67,7 +68,8 @@ class Connection:
             servers = tuple(self.group.gather(self._shard.address))
         noun = "server" if role.servers else "worker"
         self.client = Client(servers, role.rank, role.world_size, transport, noun)
-        threading.Thread(target=self._guard, name="fleettrain-job", daemon=True).start()
+        # After a failure, the script may stay blocked elsewhere, as in a collective.
+        Watchdog(lambda: None if self.client.raised else self.client.failure)
         # Unlike `atexit`, this runs while a hosted shard's thread pool still takes work.
         threading._register_atexit(self._leave, os.getpid())  # type: ignore[attr-defined]
         self.client.join()
@@ -92,11 +94,11 @@ class Connection:
 
         Returns whether any worker has data there, and what all workers are asked to do there.
         """
-        return self.client.ask({0: ("agree", boundary, has_data, sorted(requests))})[0]
+        return self.client.ask({0: on_shard(Shard.agree, boundary, has_data, sorted(requests))})[0]
 
     def reschedule(self) -> None:
         """On one worker, before any calls `agree`: count the boundaries from 1 again."""
-        self.client.ask({0: ("reschedule",)})
+        self.client.ask({0: on_shard(Shard.reschedule)})
 
     def _meet(self, role: Role) -> str:
         """Wait until every worker is there, and return the address where they form their group."""
@@ -104,15 +106,7 @@ class Connection:
         if role.rank == 0 and offer is None:
             with socket.create_server((own_address(role, resolve(role.servers[0])), 0)) as free:
                 offer = "{}:{}".format(*free.getsockname())
-        return self.client.ask({0: ("meet", offer)})[0]
-
-    def _guard(self) -> None:
-        """After a failure, end the process if it stays blocked elsewhere, as in a collective."""
-        self.client.ended.wait()
-        time.sleep(_PATIENCE)
-        if self.client.failure and not self.client.raised:
-            say(f"PeerError: {self.client.failure}")
-            os._exit(1)
+        return self.client.ask({0: on_shard(Shard.meet, offer)})[0]
 
     def _leave(self, process: int) -> None:
         if process != os.getpid():  # a forked DataLoader worker
@@ -135,6 +129,7 @@ _joined: list[Connection] = []
 
 
 def connect(role: Role, device: str, tls: str | os.PathLike[str] | None) -> Connection:
+    """Join the job on the first call. Every Trainer of the process shares the connection."""
     if not _joined:
         _joined.append(Connection(role, device, tls))
     return _joined[0]

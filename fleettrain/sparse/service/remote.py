@@ -2,120 +2,129 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fleettrain.sparse.service.client import Client
-from fleettrain.sparse.table import kernels
+from fleettrain.sparse.service.operations import on_shard, on_table
+from fleettrain.sparse.service.shard import Shard
+from fleettrain.sparse.service.wire import Operation
+from fleettrain.sparse.table import kernels, staleness
+from fleettrain.sparse.table.protocol import Initial, Rows, SharedRowStore, Spec, Status
 from fleettrain.sparse.table.rules import Rule
-from fleettrain.sparse.table.table import Rows, Spec, copy_of
+from fleettrain.sparse.table.table import Table, copy_of
 
 
-class RemoteTable:
-    """It has the methods of `Table`. Updates are queued until the client's next request."""
+class RemoteTable(SharedRowStore):
+    """It only routes: each id goes to the shard that owns it, where a `Table` does the work."""
 
     def __init__(self, client: Client, key: str, spec: Spec) -> None:
         self.client, self.key = client, key
         # The garbage collector may run in the middle of a request, so it only leaves a note.
         weakref.finalize(self, client.unused.append, key)
         while client.unused:
-            client.ask(dict.fromkeys(range(client.size), ("drop", client.unused.pop())))
+            self._everywhere(on_shard(Shard.drop, client.unused.pop()))
         self.configure(spec)
-
-    def __len__(self) -> int:
-        return sum(rows for rows, *_ in self._everywhere("status"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model takes its rows along."""
-        return copy_of, (self.spec, self.slots, self.steps, self.clock, list(self.chunks()))
+        return copy_of, (self.spec, self.status(), list(self.chunks()))
 
-    @property
-    def slots(self) -> int:
-        return self._everywhere("status")[0][1]
-
-    @property
-    def steps(self) -> int:
-        return max(steps for _, _, steps, _ in self._everywhere("status"))
-
-    @property
-    def clock(self) -> int:
-        return max(clock for *_, clock in self._everywhere("status"))
+    def status(self) -> Status:
+        rows, *counts = zip(*self._everywhere(on_table(self.key, Table.status)), strict=True)
+        return Status(sum(rows), *map(max, counts))
 
     def checksum(self) -> int:
-        return sum(self._everywhere("checksum")) % 2**64
+        return sum(self._everywhere(on_table(self.key, Table.checksum))) % 2**64
 
     def configure(self, spec: Spec) -> None:
-        self._everywhere("open", spec)
+        self._everywhere(on_shard(Shard.open, self.key, spec))
         self.spec = spec
 
     def clear(self, clock: int = 0) -> None:
-        self._everywhere("clear", clock)
+        self._everywhere(on_table(self.key, Table.clear, clock))
 
-    def restart(self, slots: int, initial: float = 0.0, steps: int = 0) -> None:
-        self._everywhere("restart", slots, initial, steps)
+    def restart(self, slots: int, initial: Initial = 0.0, steps: int = 0) -> None:
+        self._everywhere(on_table(self.key, Table.restart, slots, initial, steps))
 
     def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
-        self._everywhere("prune", min_count, max_age)
+        self._everywhere(on_table(self.key, Table.prune, min_count, max_age))
 
     def read(self, ids: np.ndarray, training: bool = False) -> np.ndarray:
-        order, answers = self._fetch("read", ids, training)
-        return _in_order(order, answers)
+        return _in_order(*self._ask(ids, on_table(self.key, Table.read, ids, training)))
 
-    def export(self, ids: np.ndarray, initial: float = 0.0) -> Rows:
-        order, answers = self._fetch("export", ids, initial)
-        return Rows(*(_in_order(order, field) for field in zip(*answers, strict=True)))
+    def export(self, ids: np.ndarray, initial: Initial = 0.0) -> Rows:
+        parts, answers = self._ask(ids, on_table(self.key, Table.export, ids, initial))
+        return Rows(*(_in_order(parts, field) for field in zip(*answers, strict=True)))
 
     def write(self, rows: Rows) -> None:
-        self.send("write", rows)
-        self.client.flush()
+        self._ask(rows.ids, on_table(self.key, Table.write, rows))
 
-    def assign(self, ids: np.ndarray, weights: np.ndarray, initial: float = 0.0) -> None:
-        self.send("assign", (ids, weights), initial)
-        self.client.flush()
+    def assign(self, ids: np.ndarray, weights: np.ndarray, initial: Initial = 0.0) -> None:
+        self._ask(ids, on_table(self.key, Table.assign, ids, weights, initial))
 
     def chunks(self) -> Iterator[Rows]:
         for server in range(self.client.size):
             for number in itertools.count():
-                rows = Rows(*self.client.ask({server: ("chunk", self.key, number)})[0])
+                rows = Rows(*self.client.ask({server: on_table(self.key, Table.chunk, number)})[0])
                 if not len(rows.ids):
                     break
                 yield rows
 
     def update(self, ids: np.ndarray, grads: np.ndarray, rule: Rule) -> None:
-        self.send("update", (ids, grads), rule)
+        self._post(ids, on_table(self.key, Table.update, ids, grads, rule))
+
+    def compensate(
+        self, ids: np.ndarray, grads: np.ndarray, seen: np.ndarray, rule: Rule, strength: float
+    ) -> None:
+        self._post(ids, on_table(self.key, staleness.compensate, ids, grads, seen, rule, strength))
+
+    def merge(self, change: Rows, steps: int) -> None:
+        self._post(change.ids, on_table(self.key, staleness.merge, change, steps))
+
+    def stage(self, ids: np.ndarray, grads: np.ndarray) -> None:
+        self._post(ids, on_shard(Shard.stage, self.key, ids, grads))
 
     def staged_norm(self) -> float:
-        return sum(self._everywhere("norm"))
+        return sum(self._everywhere(on_shard(Shard.norm, self.key)))
 
     def commit(self, rule: Rule | None) -> None:
-        for server in range(self.client.size):
-            self.client.post(server, "commit", self.key, rule)
+        self.client.post(self._to_all(on_shard(Shard.commit, self.key, rule)))
 
-    def send(self, name: str, arrays: tuple[np.ndarray, ...], *arguments: Any) -> None:
-        """Queue an operation for every server, with its rows of `arrays`, the first being ids."""
-        for server, part in enumerate(self._parts(arrays[0])):
-            rows = (array if part is None else array.take(part, 0) for array in arrays)
-            self.client.post(server, name, self.key, *rows, *arguments)
+    def flush(self) -> None:
+        self.client.flush()
 
-    def _parts(self, ids: np.ndarray) -> list[Any]:
-        if self.client.size == 1:
-            return [None]
-        owners = kernels.shard_of(np.ascontiguousarray(ids), self.client.size)
-        return [np.flatnonzero(owners == server) for server in range(self.client.size)]
+    def _to_all(self, operation: Operation) -> dict[int, Operation]:
+        return dict.fromkeys(range(self.client.size), operation)
 
-    def _fetch(self, name: str, ids: np.ndarray, argument: Any) -> tuple[list[Any], list[Any]]:
-        parts = self._parts(ids)
-        asked = [ids if part is None else ids[part] for part in parts]
-        operations = {i: (name, self.key, own, argument) for i, own in enumerate(asked)}
+    def _everywhere(self, operation: Operation) -> list[Any]:
+        return self.client.ask(self._to_all(operation))
+
+    def _post(self, ids: np.ndarray, operation: Operation) -> None:
+        self.client.post(self._split(ids, operation)[1])
+
+    def _ask(self, ids: np.ndarray, operation: Operation) -> tuple[list[np.ndarray], list[Any]]:
+        parts, operations = self._split(ids, operation)
         return parts, self.client.ask(operations)
 
-    def _everywhere(self, name: str, *arguments: Any) -> list[Any]:
-        return self.client.ask(dict.fromkeys(range(self.client.size), (name, self.key, *arguments)))
+    def _split(self, ids: np.ndarray, whole: Operation) -> tuple[list[Any], dict[int, Operation]]:
+        """The places in `ids` that each server owns, and the operation with only those rows."""
+        if self.client.size == 1:
+            return [], {0: whole}
+        owners = kernels.shard_of(np.ascontiguousarray(ids), self.client.size)
+        parts = [np.flatnonzero(owners == server) for server in range(self.client.size)]
+        return parts, {i: tuple(_cut(each, part) for each in whole) for i, part in enumerate(parts)}
 
 
-def _in_order(parts: list[Any], answers: Any) -> np.ndarray:
+def _cut(argument: Any, part: np.ndarray) -> Any:
+    if isinstance(argument, Rows):
+        return [field.take(part, 0) for field in argument]
+    return argument.take(part, 0) if isinstance(argument, np.ndarray) else argument
+
+
+def _in_order(parts: list[np.ndarray], answers: Sequence[np.ndarray]) -> np.ndarray:
     if len(answers) == 1:
         return answers[0]
     whole = np.empty((sum(map(len, parts)), *answers[0].shape[1:]), answers[0].dtype)

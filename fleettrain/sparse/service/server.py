@@ -11,12 +11,10 @@ from typing import Any
 from fleettrain.distributed.network import close_to_other_hosts, host_id
 from fleettrain.distributed.variables import host_of, port_of
 from fleettrain.errors import ConfigError, PeerError
-from fleettrain.sparse.service import wire
-from fleettrain.sparse.service.membership import Roster
+from fleettrain.sparse.service import operations, wire
+from fleettrain.sparse.service.membership import Membership
 from fleettrain.sparse.service.shard import Shard
-from fleettrain.sparse.service.transport import ATTEND, CALL, LEAVE, TOKEN_KEY, Transport, grpc
-
-_OPERATIONS = {name: method for name, method in vars(Shard).items() if not name.startswith("_")}
+from fleettrain.sparse.service.transport import CALL, LEAVE, TOKEN_KEY, WATCH, Transport, grpc
 
 
 class Server(grpc.GenericRpcHandler):
@@ -37,11 +35,11 @@ class Server(grpc.GenericRpcHandler):
         host = host_of(address)
         _await_name(host, transport.join_timeout)
         self._layout, self._token = (*place, workers), transport.token.encode()
-        self._roster = Roster(workers, transport)
-        self._shard = Shard(self._roster)
-        self.dismissed = False  # whether to stop as soon as no worker is connected
+        self._membership = Membership(workers, transport)
+        self._shard = Shard(self._membership)
+        self.signalled = False  # whether to stop as soon as no worker is connected
         self._handlers = {
-            ATTEND: grpc.unary_stream_rpc_method_handler(self._attend),
+            WATCH: grpc.unary_stream_rpc_method_handler(self._watch),
             CALL: grpc.unary_unary_rpc_method_handler(self._call),
             LEAVE: grpc.unary_unary_rpc_method_handler(self._leave),
         }
@@ -53,7 +51,7 @@ class Server(grpc.GenericRpcHandler):
         except RuntimeError:
             raise ConfigError(
                 f"Cannot serve on {address}: port {port_of(address)} is in use, the address is "
-                f"not this machine's{', or the TLS files are bad' if transport.tls else ''}."
+                f"not this host's{', or the TLS files are bad' if transport.tls else ''}."
             ) from None
         # The workers that may yet turn out to be on another host.
         self._maybe_remote = set() if one_host else set(range(workers))
@@ -64,21 +62,25 @@ class Server(grpc.GenericRpcHandler):
     def wait(self) -> None:
         """Serve until every worker has left, or raise once one is lost."""
         try:
-            while not self._roster.over.wait(0.2):
-                if self.dismissed and not any(seat.streams for seat in self._roster.seats):
-                    self._roster.fail("a signal ended it before its workers were done")
-                self._roster.check()
-            self._roster.check()
+            while not self._membership.over.wait(0.2):
+                if self.signalled and not any(
+                    member.streams for member in self._membership.members
+                ):
+                    self._membership.fail("a signal ended it before its workers were done")
+                self._membership.check()
+            self._membership.check()
         finally:
             self.stop()
 
     def stop(self) -> None:
-        if not self._roster.over.is_set():
-            self._roster.fail("it was stopped")
+        """Stop serving. Workers that are still connected fail."""
+        if not self._membership.over.is_set():
+            self._membership.fail("it was stopped")
         self._server.stop(grace=2).wait()
         self._pool.shutdown()
 
     def service(self, details: Any) -> Any:
+        """gRPC asks this for the handler of each call."""
         token = dict(details.invocation_metadata).get(TOKEN_KEY, "")
         if hmac.compare_digest(token.encode(errors="replace"), self._token):
             return self._handlers.get(details.method)
@@ -87,7 +89,7 @@ class Server(grpc.GenericRpcHandler):
             lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
         )
 
-    def _attend(self, request: bytes, context: Any) -> Iterator[bytes]:
+    def _watch(self, request: bytes, context: Any) -> Iterator[bytes]:
         """A stream that stays open as long as both ends live, and carries news of a failure."""
         with _refusing(context):
             rank, process, layout, known, host = wire.decode(request)
@@ -97,58 +99,58 @@ class Server(grpc.GenericRpcHandler):
                         *self._layout, *layout
                     )
                 )
-            if known and self._roster.seat(rank, process).process is None:
+            if known and self._membership.member(rank, process).process is None:
                 raise PeerError("it was restarted, and has lost its tables")
-            seat = self._roster.arrive(rank, str(process))
-        if not context.add_callback(lambda: self._roster.disconnect(seat)):
-            self._roster.disconnect(seat)
-        with self._roster.changed:
+            self._membership.connect(rank, str(process))
+        if not context.add_callback(lambda: self._membership.disconnect(rank)):
+            self._membership.disconnect(rank)
+        with self._membership.changed:
             if rank in self._maybe_remote and host == host_id():
                 self._maybe_remote.remove(rank)
                 if not self._maybe_remote:
                     close_to_other_hosts(port_of(self.address))
         yield b""
         with _refusing(context):
-            while context.is_active() and not self._roster.over.wait(0.5):
-                self._roster.check()
-            self._roster.check()
+            while context.is_active() and not self._membership.over.wait(0.5):
+                self._membership.check()
+            self._membership.check()
 
     def _call(self, request: bytes, context: Any) -> bytes:
         """Run a worker's operations once, however often it sends them."""
         with _refusing(context):
-            rank, process, sequence, operations = wire.decode(request)
-            seat = self._roster.seat(rank, process)
-            if seat.process is None:
+            rank, process, sequence, batch = wire.decode(request)
+            member = self._membership.member(rank, process)
+            if member.process is None:
                 raise PeerError("it was restarted, and has lost its tables")
-            while not seat.busy.acquire(timeout=1):
+            while not member.busy.acquire(timeout=1):
                 if not context.is_active():
                     return b""
             try:
-                if sequence == seat.sequence + 1:
-                    seat.sequence, seat.reply = sequence, self._run(rank, operations)
-                elif sequence != seat.sequence:
-                    raise ValueError(f"request {sequence!r:.20} cannot follow {seat.sequence}")
-                return seat.reply
+                if sequence == member.sequence + 1:
+                    member.sequence, member.reply = sequence, self._run(rank, batch)
+                elif sequence != member.sequence:
+                    raise ValueError(f"request {sequence!r:.20} cannot follow {member.sequence}")
+                return member.reply
             finally:
-                seat.busy.release()
+                member.busy.release()
 
     def _leave(self, request: bytes, context: Any) -> bytes:
         with _refusing(context):
-            self._roster.leave(*wire.decode(request))
+            self._membership.leave(*wire.decode(request))
         return b""
 
-    def _run(self, rank: int, operations: Any) -> bytes:
+    def _run(self, rank: int, batch: Any) -> bytes:
         """The reply is an error's text, or the last operation's result."""
         result = None
         try:
-            with self._roster.changed:
-                self._roster.check()
-                for name, *arguments in operations:
-                    result = _OPERATIONS[name](self._shard, rank, *arguments)
+            with self._membership.changed:
+                self._membership.check()
+                for operation in batch:
+                    result = operations.run(self._shard, rank, *operation)
             return wire.encode([None, result])
         except MemoryError as error:
-            self._roster.fail(str(error) or "it ran out of memory")
-            raise PeerError(self._roster.failure) from None
+            self._membership.fail(str(error) or "it ran out of memory")
+            raise PeerError(self._membership.failure) from None
         except PeerError:
             raise
         except Exception as error:

@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 
-from fleettrain.sparse.service.membership import Roster
+from fleettrain.sparse.service.membership import Membership
 
 
 class StepClock:
     """Every worker passes the same numbered boundaries between steps, each at its own pace."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
         self._granted = 0  # the furthest boundary that a worker has passed
         self._dry = 0  # the last boundary at which no worker had data
         self._waiting: Counter[int] = Counter()
@@ -25,11 +25,11 @@ class StepClock:
             self._requests[self._granted + 1] |= requests
         if boundary > self._granted:
             self._waiting[boundary] += not has_data
-            if self._waiting[boundary] == len(self._roster.seats):
+            if self._waiting[boundary] == len(self._membership.members):
                 self._dry = boundary
             if has_data or self._dry == boundary:
                 self._granted = boundary
                 del self._waiting[boundary]
-                self._roster.changed.notify_all()
-            self._roster.wait(lambda: self._granted >= boundary)
+                self._membership.changed.notify_all()
+            self._membership.wait(lambda: self._granted >= boundary)
         return self._dry != boundary, sorted(self._requests.get(boundary, ()))

@@ -15,7 +15,7 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 import grpc as grpc
 
-ATTEND, CALL, LEAVE = (f"/fleettrain.Shard.v1/{name}" for name in ("Attend", "Call", "Leave"))
+WATCH, CALL, LEAVE = (f"/fleettrain.Shard.v1/{name}" for name in ("Watch", "Call", "Leave"))
 TOKEN_KEY = "fleettrain-token"
 
 

@@ -15,7 +15,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 @functools.cache
 def budget() -> int:
-    """The bytes that all tables of a process may take: most of the machine's or container's."""
+    """The bytes that all tables of a process may take: most of the host's or container's."""
     texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
     limits = [int(text) for text in texts if text.isdigit()]
     return int(_SHARE * min([psutil.virtual_memory().total, *limits]))
@@ -34,6 +34,7 @@ class Column:
         self._memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
 
     def view(self, rows: int) -> np.ndarray:
+        """The first `rows` rows, after growing to hold them."""
         if rows * self.row_bytes > len(self._memory):
             size = rows * self.row_bytes * 5 // 4
             self._memory.resize(size + (-size % _HUGE_PAGE if size > _HUGE_PAGE else 0))

@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fleettrain.sparse.table import kernels
-from fleettrain.sparse.table.distribution import Distribution
 from fleettrain.sparse.table.memory import Column, budget
+from fleettrain.sparse.table.protocol import Initial, Rows, RowStore, Spec, Status
 from fleettrain.sparse.table.rules import STATE, Rule
 
 CHUNK_BYTES = 16 << 20
@@ -18,29 +18,6 @@ _INDEX_BYTES = 12  # for each row, at most
 _TABLES: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
 
-class Spec(NamedTuple):
-    """What a table is, apart from its rows."""
-
-    dim: int
-    name: str = "embedding"
-    seed: int = 0
-    init_scale: float = 0.0
-    max_bytes: int | None = None  # in each process that holds a part of the table
-    distribution: Distribution | None = None  # of first values, in place of `init_scale`
-
-
-class Rows(NamedTuple):
-    """Some rows of a table, with all that it keeps about them."""
-
-    ids: np.ndarray  # int64 [n]
-    weights: np.ndarray  # float32 [n, dim]
-    state: np.ndarray  # float32 [n, k * dim]: the optimizer's k values for each weight
-    usage: np.ndarray  # uint32 [n, 2]: how many updates touched the row, and the clock at the last
-
-    def take(self, which: Any) -> "Rows":
-        return Rows(*(field[which] for field in self))
-
-
 def check(array: Any, dtype: type, *shape: int) -> None:
     """The kernels trust their arguments, and these may come from a file or the network."""
     if not isinstance(array, np.ndarray) or array.dtype != dtype or array.shape != shape:
@@ -48,14 +25,11 @@ def check(array: Any, dtype: type, *shape: int) -> None:
         raise ValueError(f"expected an array of {np.dtype(dtype)} {shape}, not {found}")
 
 
-class Table:
+class Table(RowStore):
     """The rows that one process holds: a whole table, or a shard of one. Not thread-safe.
 
     Reading never adds a row. Since a first value follows from the seed and the id, the row can
     wait for its first update.
-
-    `clock` counts all the updates that the table has had, and gives rows their ages. `steps` counts
-    those of the present optimizer, for Adam's bias correction.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -64,11 +38,11 @@ class Table:
         self.clear()
         _TABLES.add(self)
 
-    def __len__(self) -> int:
-        return self._size
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return copy_of, (self.spec, self.slots, self.steps, self.clock, list(self.chunks()))
+        return copy_of, (self.spec, self.status(), list(self.chunks()))
+
+    def status(self) -> Status:
+        return Status(self._size, self.slots, self.steps, self.clock)
 
     def configure(self, spec: Spec) -> None:
         if not 0 < spec.dim <= MAX_DIM or spec.dim != self.spec.dim:
@@ -93,8 +67,7 @@ class Table:
         self._size = 0
         self._index.fill(-1)
 
-    def restart(self, slots: int, initial: Any = 0.0, steps: int = 0) -> None:
-        """Begin with a new optimizer, which keeps `slots` values for each weight."""
+    def restart(self, slots: int, initial: Initial = 0.0, steps: int = 0) -> None:
         if not 0 <= slots <= 8 or not 0 <= steps < 2**32:
             raise ValueError(f"no optimizer has {slots} values per weight after {steps} steps")
         self._check_room(self._size, slots)
@@ -103,14 +76,13 @@ class Table:
         self._rows().state[:] = initial
 
     def has(self, ids: np.ndarray) -> np.ndarray:
+        """Whether each id has a row."""
         return self._find(ids) >= 0
 
     def read(self, ids: np.ndarray, training: bool = False) -> np.ndarray:
-        """The weights of `ids`. An id without a row gives zeros, or in training its first value."""
         return self._gather(self._find(ids), ids, training)
 
-    def export(self, ids: np.ndarray, initial: Any = 0.0) -> Rows:
-        """The rows of `ids`, as training would find them."""
+    def export(self, ids: np.ndarray, initial: Initial = 0.0) -> Rows:
         found = self._find(ids)
         state = np.full((len(ids), self._state.width), initial, np.float32)
         usage = np.zeros((len(ids), 2), np.uint32)
@@ -119,7 +91,6 @@ class Table:
         return Rows(ids, self._gather(found, ids, True), state, usage)
 
     def update(self, ids: np.ndarray, grads: np.ndarray, rule: Rule) -> None:
-        """Take one optimizer step. The ids are distinct."""
         check(grads, np.float32, len(ids), self.spec.dim)
         if len(STATE[rule.kind]) != self.slots:
             raise ValueError(f"table {self.spec.name!r} was not prepared for {rule.kind}")
@@ -130,7 +101,7 @@ class Table:
         kernels.touch(rows.usage, found, self.clock)
 
     def update_with(
-        self, ids: np.ndarray, grads: np.ndarray, step: Callable[..., None], initial: Any
+        self, ids: np.ndarray, grads: np.ndarray, step: Callable[..., None], initial: Initial
     ) -> None:
         """`update`, by a function that changes copies of the rows' weights and state in place."""
         rows = self.export(ids, initial)
@@ -140,14 +111,12 @@ class Table:
         self.write(rows)
 
     def write(self, rows: Rows) -> None:
-        """Add or replace whole rows."""
         self.check_rows(rows)
         found = self._claim(rows.ids, 0.0)
         for column, values in zip(self._rows()[1:], rows[1:], strict=True):
             column[found] = values
 
-    def assign(self, ids: np.ndarray, weights: np.ndarray, initial: Any = 0.0) -> None:
-        """Set weights, and keep whatever optimizer state the rows have."""
+    def assign(self, ids: np.ndarray, weights: np.ndarray, initial: Initial = 0.0) -> None:
         check(weights, np.float32, len(ids), self.spec.dim)
         found = self._claim(ids, initial)
         self._rows().weights[found] = weights
@@ -165,7 +134,6 @@ class Table:
             number += 1
 
     def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
-        """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`."""
         oldest = 0 if max_age is None else max(0, self.clock - max_age + 1)
         kept = 0
         for rows in self.chunks():
@@ -177,10 +145,10 @@ class Table:
         self._reindex()
 
     def checksum(self) -> int:
-        """Of the ids and weights, in any order. Those of shards add up, modulo 2**64."""
         return kernels.checksum(self._keys(), self._weights.view(self._size))
 
     def check_rows(self, rows: Rows) -> None:
+        """Raise a ValueError unless the arrays have this table's types and widths."""
         count = len(rows.ids)
         check(rows.ids, np.int64, count)
         check(rows.weights, np.float32, count, self.spec.dim)
@@ -206,7 +174,7 @@ class Table:
             spec.distribution.transform(values, found)
         return values
 
-    def _claim(self, ids: np.ndarray, initial: Any) -> np.ndarray:
+    def _claim(self, ids: np.ndarray, initial: Initial) -> np.ndarray:
         """The row of each id, after adding those that are missing."""
         found = self._find(ids)
         missing = np.flatnonzero(found < 0)
@@ -234,7 +202,7 @@ class Table:
         return 16 + _INDEX_BYTES + 4 * self.spec.dim * (1 + slots)
 
     def _check_room(self, rows: int, slots: int) -> None:
-        others = sum(len(t) * t._row_bytes(t.slots) for t in list(_TABLES) if t is not self)
+        others = sum(t._size * t._row_bytes(t.slots) for t in list(_TABLES) if t is not self)
         limit = self.spec.max_bytes or max(0, budget() - others)
         if rows * self._row_bytes(slots) > limit or rows > _MAX_ROWS:
             raise MemoryError(
@@ -244,13 +212,15 @@ class Table:
             )
 
 
-def copy_of(spec: Spec, *contents: Any) -> Table:
-    return fill(Table(spec), *contents)
+def copy_of(spec: Spec, status: Status, chunks: Iterable[Rows]) -> Table:
+    """A table in this process, from the contents of any."""
+    fill(table := Table(spec), status, chunks)
+    return table
 
 
-def fill(table: Any, slots: int, steps: int, clock: int, chunks: Iterable[Rows]) -> Any:
-    table.clear(clock)
-    table.restart(slots, steps=steps)
+def fill(table: RowStore, status: Status, chunks: Iterable[Rows]) -> None:
+    """Give `table` the contents of another."""
+    table.clear(status.clock)
+    table.restart(status.slots, steps=status.steps)
     for rows in chunks:
         table.write(rows)
-    return table

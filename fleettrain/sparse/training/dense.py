@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import paddle
 
 from fleettrain.compat import tensors
-from fleettrain.sparse.service.remote import RemoteTable
+from fleettrain.sparse.table.protocol import Rows, SharedRowStore, Spec
 from fleettrain.sparse.table.rules import STATE, Rule
-from fleettrain.sparse.table.table import Rows, Spec
 
 BLOCK = 512
 _LONG_AGO = 1 << 30  # steps after which Adam's corrections have vanished
@@ -20,7 +18,7 @@ class Blocks:
     """Some parameters, by their paths. Blocks spread over the servers as any rows do."""
 
     def __init__(
-        self, parameters: dict[str, paddle.Tensor], open_remote: Callable[[Spec], RemoteTable]
+        self, parameters: dict[str, paddle.Tensor], open_remote: Callable[[Spec], SharedRowStore]
     ) -> None:
         self.parameters = parameters
         self.table = open_remote(Spec(BLOCK, f"blocks of {next(iter(parameters))}"))
@@ -53,7 +51,7 @@ class Blocks:
 
     def slots(self, rule: Rule) -> dict[str, dict[str, np.ndarray]]:
         """The servers' optimizer state, as Paddle's optimizer would keep it."""
-        state, steps = self.table.export(self.ids).state, self.table.steps
+        state, steps = self.table.export(self.ids).state, self.table.status().steps
         slots: dict[str, dict[str, np.ndarray]] = {path: {} for path in self.parameters}
         for index, name in enumerate(STATE[rule.kind]):
             for path, view in self._views(state[:, index * BLOCK : (index + 1) * BLOCK].copy()):
@@ -63,7 +61,7 @@ class Blocks:
             own["beta2_pow_acc"] = np.array([rule.beta2 ** (steps + 1)], np.float32)
         return slots
 
-    def push(self, gradients: list[Any], rule: Rule, compensation: float) -> None:
+    def push(self, gradients: list[paddle.Tensor | None], rule: Rule, compensation: float) -> None:
         """Queue an update. A parameter whose gradient is None is left alone."""
         for (_, view), found in zip(self._views(self._buffer), gradients, strict=True):
             if found is not None:
@@ -72,7 +70,7 @@ class Blocks:
         rows = slice(None) if present.all() else present[self._owners]
         ids, grads = self.ids[rows], self._buffer[rows]
         if compensation:
-            self.table.send("compensate", (ids, grads, self._seen[rows]), rule, compensation)
+            self.table.compensate(ids, grads, self._seen[rows], rule, compensation)
         else:
             self.table.update(ids, grads, rule)
 
@@ -80,9 +78,10 @@ class Blocks:
         """Queue what has changed here since the last `pull(with_usage=True)`."""
         change = self._weights() - self._seen
         if change.any():
-            self.table.send("merge", (self.ids, change, change[:, :0], self._usage), 0)
+            self.table.merge(Rows(self.ids, change, change[:, :0], self._usage), 0)
 
     def pull(self, with_usage: bool = False) -> None:
+        """Set the parameters to the servers' values. `with_usage` prepares for a `merge`."""
         if with_usage:
             _, self._seen, _, self._usage = self.table.export(self.ids)
         else:

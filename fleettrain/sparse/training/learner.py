@@ -9,6 +9,7 @@ from paddle.optimizer import LBFGS, Optimizer
 from fleettrain.compat.optimizer_settings import RowOptimizer, rule_settings
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.table import kernels
+from fleettrain.sparse.table.protocol import Initial, SharedRowStore
 from fleettrain.sparse.table.rules import STATE, Rule
 from fleettrain.sparse.table.table import Table
 from fleettrain.sparse.training.adapter import EmbeddingAdapter
@@ -33,17 +34,18 @@ class Learner:
         self, lookup: Lookup, handle: paddle.Tensor, adapter: EmbeddingAdapter | None
     ) -> None:
         self.lookup, self.handle, self.adapter = lookup, handle, adapter
-        self.optimizer: Any = None
+        self.optimizer: Optimizer | None = None
         self.group: dict[str, Any] | None = None  # the optimizer's group that holds the table
         self.borrowed: RowOptimizer | None = None  # for an optimizer that has no rule
         self.state_names: tuple[str, ...] = ()
-        self.initial: Any = 0.0
-        self.joint = False  # whether a gradient is the sum over all workers
+        self.initial: Initial = 0.0
+        self.joint: SharedRowStore | None = None  # the table, if it sums all workers' gradients
         self._gradient: tuple[np.ndarray, np.ndarray] | None = None
         self._staged = False
 
     @property
     def learning(self) -> bool:
+        """Whether an optimizer holds the table, and the script has not frozen it."""
         return self.group is not None and not self.handle.stop_gradient
 
     def adopt(self, optimizer: Optimizer | None, group: dict[str, Any] | None) -> bool:
@@ -79,10 +81,10 @@ class Learner:
         return kernels.squared_norm(self._collect()[1])
 
     def squared_norm(self) -> float:
-        if not self.joint:
+        """Of the gradient that the update will apply."""
+        if self.joint is None:
             return self.own_squared_norm()
-        self._stage()
-        return self.lookup.table.staged_norm()
+        return self._stage(self.joint).staged_norm()
 
     def finish(self, scale: float | None, low: float = -np.inf, high: float = np.inf) -> None:
         """End the step: apply the gradient, scaled and clipped, or without a scale discard it."""
@@ -93,13 +95,14 @@ class Learner:
             rule = rule_for(self.optimizer, self.group, self.handle)
             own = rule.scale
             rule = rule._replace(scale=scale * own, low=low * own, high=high * own)
-        if self.joint:
-            self._stage()
-            self.lookup.table.commit(rule)
+        ids, grads = self._collect()
+        if self.joint is not None:
+            self._stage(self.joint).commit(rule)
         elif rule:
-            self.lookup.table.update(*self._collect(), rule)
-        elif scale is not None and self.borrowed and len(ids := self._collect()[0]):
-            grads = (self._collect()[1] * np.float32(scale)).clip(low, high)
+            self.lookup.learning_table(ids).update(ids, grads, rule)
+        elif scale is not None and self.borrowed and len(ids):
+            assert isinstance(self.lookup.table, Table)
+            grads = (grads * np.float32(scale)).clip(low, high)
             self.lookup.table.update_with(ids, grads, self.borrowed.step, self.initial)
         if self.adapter and scale is not None:
             self.adapter.stale = True
@@ -117,7 +120,8 @@ class Learner:
         self._gradient = self._gradient or self.lookup.take_gradient()
         return self._gradient
 
-    def _stage(self) -> None:
+    def _stage(self, table: SharedRowStore) -> SharedRowStore:
         if not self._staged:
-            self.lookup.table.send("stage", self._collect())
+            table.stage(*self._collect())
             self._staged = True
+        return table

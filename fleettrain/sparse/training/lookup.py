@@ -8,7 +8,9 @@ import paddle
 from fleettrain.compat.tensors import view, wrap
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.sparse.table import kernels
-from fleettrain.sparse.table.table import Spec, Table
+from fleettrain.sparse.table.protocol import SharedRowStore, Spec
+from fleettrain.sparse.table.table import Table
+from fleettrain.sparse.training.cache import Cache
 
 
 def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
@@ -26,12 +28,20 @@ class Lookup:
     """The output is a leaf of Paddle's graph, whose gradient a hook sums by id."""
 
     def __init__(self, spec: Spec) -> None:
-        self.table: Any = Table(spec)  # or whatever a strategy puts in its place
+        self.table: Table | SharedRowStore = Table(spec)
+        self.cache: Cache | None = None  # where the rows learn, if not in the table itself
         #: The ids and gradient rows of each look-up since the last update. None outside `fit`.
         self.gradients: list[tuple[np.ndarray, np.ndarray]] | None = None
         self.frozen = False
         self.filled = False  # whether `fit` or `load` has had the table
         self.refusal: str | None = None  # why a step must not use the table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "cache": None}  # a copy has a table of its own
+
+    def learning_table(self, ids: np.ndarray) -> Table | SharedRowStore:
+        """Where training reads and updates the rows of `ids`."""
+        return self.cache.holding(ids) if self.cache else self.table
 
     def __call__(
         self,
@@ -52,7 +62,8 @@ class Lookup:
             ids, put = ids[used], put[used]
         keys, take = kernels.distinct(np.ascontiguousarray(ids))
         learning = training and self.gradients is not None and not self.frozen
-        pooled = kernels.add_rows(self.table.read(keys, learning), take, put, count)
+        table = self.learning_table(keys) if learning else self.table
+        pooled = kernels.add_rows(table.read(keys, learning), take, put, count)
         if mean:
             sizes = np.bincount(put, minlength=count).clip(1).astype(np.float32)[:, None]
             pooled /= sizes

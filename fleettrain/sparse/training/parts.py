@@ -7,7 +7,7 @@ import numpy as np
 from paddle import nn
 
 from fleettrain.compat.tensors import assign, to_numpy
-from fleettrain.sparse.table.table import Rows
+from fleettrain.sparse.table.protocol import Rows
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.sparse.training.header import check_header
 from fleettrain.sparse.training.learner import Learner
@@ -15,13 +15,13 @@ from fleettrain.sparse.training.tables import Tables
 
 
 def _describe(layer: nn.Layer, learner: Learner, with_optimizer: bool) -> dict[str, Any]:
-    table = learner.lookup.table
+    table, status = learner.lookup.table, learner.lookup.table.status()
     shared = learner.borrowed.shared if learner.borrowed and with_optimizer else {}
     return {
         "dim": table.spec.dim,
         **(layer.settings() if isinstance(layer, TableLayer) else {}),
-        "steps": table.steps,
-        "clock": table.clock,
+        "steps": status.steps,
+        "clock": status.clock,
         "state": list(learner.state_names) if with_optimizer else [],
         "shared_state": {name: to_numpy(tensor) for name, tensor in shared.items()},
     }
@@ -71,8 +71,9 @@ def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
         if learner.adapter and tables.in_fit:
             learner.adapter.upload(learner.initial, send=main and name not in loading)
     tables.group.barrier()
-    for cache in tables.caches:
-        cache.reset()
+    for learner in tables.learners.values():
+        if learner.lookup.cache:
+            learner.lookup.cache.reset()
 
 
 def _write(learner: Learner, state_names: list[str], rows: Rows) -> None:

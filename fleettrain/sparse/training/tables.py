@@ -13,15 +13,20 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 
 from fleettrain.compat.optimizer_settings import parameter_groups
-from fleettrain.compat.tensors import assign, gradient, squared_norm
+from fleettrain.compat.tensors import assign
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
-from fleettrain.sparse.table.table import Spec, Table, fill
+from fleettrain.sparse.table.protocol import SharedRowStore, Spec
+from fleettrain.sparse.table.table import Table, fill
 from fleettrain.sparse.training.adapter import EmbeddingAdapter
+from fleettrain.sparse.training.cache import Cache
+from fleettrain.sparse.training.clipping import clip_and_apply
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers
 from fleettrain.sparse.training.learner import Learner
 from fleettrain.sparse.training.lookup import to_device
+from fleettrain.utils.patching import patched
 
+OpenRemote = Callable[[Spec], SharedRowStore]
 _LEARNERS: "weakref.WeakKeyDictionary[nn.Layer, Learner]" = weakref.WeakKeyDictionary()
 
 
@@ -45,13 +50,12 @@ class Tables:
     """
 
     def __init__(
-        self, model: nn.Layer, seed: int, group: Group, open_remote: Callable[[Spec], Any] | None
+        self, model: nn.Layer, seed: int, group: Group, open_remote: OpenRemote | None
     ) -> None:
         self.model, self._seed, self.group, self._open_remote = model, seed, group, open_remote
         self.layers: dict[str, nn.Layer] = {}
         self.learners: dict[str, Learner] = {}
         self.in_fit = False
-        self.caches: list[Any] = []
         self._norms: dict[Learner, tuple[paddle.Tensor, float]] = {}
         self.refresh()
 
@@ -75,7 +79,7 @@ class Tables:
             if self._open_remote and isinstance(table, Table):
                 learner.lookup.table = remote = self._open_remote(table.spec)
                 if self.group.rank == 0:
-                    fill(remote, table.slots, table.steps, table.clock, table.chunks())
+                    fill(remote, table.status(), table.chunks())
         if new:
             self.group.barrier()
 
@@ -103,7 +107,7 @@ class Tables:
                     layer.check_filled()
                     learner.lookup.filled = True
                     assign(learner.handle, np.ones(1, np.float32))
-                learner.joint = joint
+                learner.joint = table if joint and not isinstance(table, Table) else None
                 learner.begin_step()
             self.in_fit, self._checked = True, False
             self.group.barrier()
@@ -119,23 +123,18 @@ class Tables:
     @contextmanager
     def cached(self) -> Iterator[None]:
         """Inside `training`: train copies of the servers' rows, until each `exchange`."""
-        from fleettrain.sparse.training.cache import Cache
-
-        learners = list(self.learners.values())
-        self.caches = [Cache(each.lookup.table, each.initial) for each in learners]
-        for learner, cache in zip(learners, self.caches, strict=True):
-            learner.lookup.table = cache
-        try:
+        with ExitStack() as stack:
+            for learner in self.learners.values():
+                if not isinstance(table := learner.lookup.table, Table):
+                    cache = Cache(table, learner.initial)
+                    stack.enter_context(patched(learner.lookup, "cache", cache))
             yield
-        finally:
-            for learner, cache in zip(learners, self.caches, strict=True):
-                learner.lookup.table = cache.remote
-            self.caches = []
 
     def exchange(self) -> None:
         """Queue for the servers what the cached rows have learned, and forget those rows."""
-        for cache in self.caches:
-            cache.exchange()
+        for learner in self.learners.values():
+            if learner.lookup.cache:
+                learner.lookup.cache.exchange()
 
     def dense(self, parameters: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
         """Those of `parameters` that do not stand for a table."""
@@ -159,6 +158,7 @@ class Tables:
             lookup.gradients, lookup.frozen, lookup.refusal = None, False, None
 
     def begin_step(self) -> None:
+        """Call it before each step's first look-up."""
         self._norms = {}
         if not self._checked:  # only now, as a checkpoint may have brought the rows
             self._checked = True
@@ -186,11 +186,13 @@ class Tables:
                 )
 
     def check_gradients(self) -> None:
+        """After the backward: refuse an `nn.Embedding` whose weight was used directly."""
         for learner in self.learners.values():
             if learner.adapter:
                 learner.adapter.check_gradient()
 
     def gradients_are_finite(self) -> bool:
+        """Whether this worker's part of every table's gradient is."""
         learners = [learner for learner in self.learners.values() if not learner.lookup.frozen]
         return all(math.isfinite(learner.own_squared_norm()) for learner in learners)
 
@@ -211,45 +213,18 @@ class Tables:
             before = float(np.float32(norm * factor))
             scales[learner] *= tensor.item() / before if before else 1.0
         for _, group in self._groups:
-            self._clip_and_apply(group, {e: s for e, s in scales.items() if e.group is group})
+            clip_and_apply(group, {e: s for e, s in scales.items() if e.group is group})
         self._norms = {}
 
-    @paddle.no_grad()
-    def _clip_and_apply(self, group: dict[str, Any], scales: dict[Learner, float]) -> None:
-        clip = group["grad_clip"]
-        clipped = [each for each in scales if clip and getattr(each.handle, "need_clip", True)]
-        bounds: tuple[float, ...] = ()
-        if isinstance(clip, nn.ClipGradByValue):
-            bounds = clip.min, clip.max
-        elif isinstance(clip, nn.ClipGradByNorm):
-            for each in clipped:
-                norm = abs(scales[each]) * math.sqrt(each.squared_norm())
-                scales[each] *= clip.clip_norm / max(norm, clip.clip_norm)
-        elif isinstance(clip, nn.ClipGradByGlobalNorm) and clipped:
-            found = (gradient(p) for p in group["params"] if getattr(p, "need_clip", True))
-            dense = [tensor for tensor in found if tensor is not None]
-            squares = squared_norm(dense)
-            squares += sum(scales[each] ** 2 * each.squared_norm() for each in clipped)
-            shrink = clip.clip_norm / max(math.sqrt(squares), clip.clip_norm)
-            # After this, the optimizer's own clip of the dense gradients has nothing left to do.
-            for tensor in dense if shrink < 1 else ():
-                tensor.scale_(shrink)
-            scales.update({each: scales[each] * shrink for each in clipped})
-        elif clipped:
-            raise ConfigError(
-                f"{type(clip).__name__} cannot clip a sparse table. Use ClipGradByValue, "
-                "ClipGradByNorm or ClipGradByGlobalNorm."
-            )
-        for each, scale in scales.items():
-            each.finish(scale, *(bounds if each in clipped else ()))
-
     def discard(self) -> None:
+        """End a step that is skipped, in place of `update`."""
         for learner in self.learners.values():
             if not learner.lookup.frozen:
                 learner.finish(None)
         self._norms = {}
 
     def sync_weights(self) -> None:
+        """Bring each `nn.Embedding`'s parameter up to date with its table."""
         self.refresh()
         for learner in self.learners.values():
             if learner.adapter:
