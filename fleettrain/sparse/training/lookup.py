@@ -72,7 +72,10 @@ class Lookup:
 
         def collect(gradient: paddle.Tensor) -> None:
             if self.gradients is None:
-                raise ConfigError("A SparseEmbedding learns only inside Trainer.fit.")
+                raise ConfigError(
+                    "A SparseEmbedding learns only inside Trainer.fit, and must be a sublayer of "
+                    "the model when that call starts."
+                )
             rows: np.ndarray = np.ascontiguousarray(view(gradient), np.float32).reshape(count, dim)
             rows = rows / sizes if mean else rows
             self.gradients.append((keys, kernels.add_rows(rows, put, take, len(keys))))

@@ -66,11 +66,6 @@ class Tables:
         layers = sparse_layers(self.model)
         learners = {name: _learner(self.model, name, layer) for name, layer in layers.items()}
         new = {name: each for name, each in learners.items() if self.learners.get(name) is not each}
-        if new and self.group.size > 1 and not self._open_remote:
-            raise ConfigError(
-                f"The model has gained the table {next(iter(new))!r} since this Trainer's first "
-                "call, when its workers set up no shards. Make a new Trainer for the changed model."
-            )
         self.layers, self.learners = layers, learners
         for name, learner in new.items():
             table = learner.lookup.table
