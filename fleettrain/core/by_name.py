@@ -21,7 +21,7 @@ def by_name(
     if stated is None and record and record.labels and all(key in batch for key in record.labels):
         stated = record.labels
     if stated is None:
-        labels = _usual_labels(batch, forward, needs_label)
+        labels = _usual_labels(batch, forward, record, needs_label)
     else:
         labels = [key for key in stated if key in batch]
         if needs_label and (absent := [key for key in stated if key not in batch]):
@@ -42,8 +42,10 @@ def by_name(
     return roles
 
 
-def _usual_labels(batch: Mapping[Key, Any], forward: Forward, needed: bool) -> list[Key]:
-    found = [key for key in LABEL_KEYS if key in batch]
+def _usual_labels(
+    batch: Mapping[Key, Any], forward: Forward, record: Roles | None, needed: bool
+) -> list[Key]:
+    found = [key for key in LABEL_KEYS if key in batch and not (record and key in record.inputs)]
     found = [key for key in found if is_numeric(batch[key])] or found
     taken = [*forward.names, *forward.keys_read]
     # In `forward(x, y)` or `forward(source, target)`, those are inputs if another key is the label.
@@ -61,10 +63,15 @@ def _usual_labels(batch: Mapping[Key, Any], forward: Forward, needed: bool) -> l
         )
     rivals = found
     if len(found) == 1 and found[0] in taken and not found[0].startswith("label"):
+        # To predict, it matters only whether `forward` gets the key.
+        if not needed and found[0] not in (*forward.required, *forward.keys_read):
+            raise DataError(
+                f"{found[0]!r} could be the label, or an input of {forward}. Pass "
+                f"labels={found[0]!r} to the Trainer if it is the label, or labels=0 if it is not"
+            )
         others = [key for key in batch if key not in (*taken, WEIGHT_KEY)]
         rivals = found + [key for key in others if is_numeric(batch[key])]
-    # To predict, it matters only whether `forward` gets the key.
-    if len(rivals) > 1 and (needed or (found[0] in taken and found[0] not in forward.required)):
+    if needed and len(rivals) > 1:
         raise DataError(
             f"the label could be {' or '.join(map(repr, rivals))}. Name it, as in "
             f"Trainer(labels={rivals[0]!r}), or give a list of several keys"
