@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numba import int64, uint64
@@ -66,6 +67,16 @@ class Criteo(TextReader):
         if len(examples) > 1:
             raise DataError(f"{examples[True]} has labels and {examples[False]} has none")
         self.labelled = True in examples
+
+    def vocabulary(self) -> dict[str, Any]:
+        return {"buckets": self.buckets and int(self.buckets)}
+
+    def follow(self, vocabulary: dict[str, Any]) -> None:
+        if (trained := vocabulary.get("buckets", self.buckets)) != self.buckets:
+            raise DataError(
+                f"{self.files[0].path}: buckets={self.buckets} gives other ids than those that the "
+                f"model was trained on. Pass buckets={trained}."
+            )
 
     def parse(self, spans: np.ndarray) -> ParsedLines:
         count = len(spans)

@@ -126,9 +126,10 @@ class SlotText(SlotReader):
             )
 
     def vocabulary(self) -> dict[str, Any]:
-        return {"slots": sorted(self._asked)}
+        return {**super().vocabulary(), "slots": sorted(self._asked)}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
+        super().follow(vocabulary)
         self._trained_on = set(vocabulary.get("slots", ()))
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:

@@ -13,7 +13,7 @@ from fleettrain.data.clicks.lines import END, START
 from fleettrain.data.clicks.native import helper, read_digits, read_number
 from fleettrain.data.clicks.reader import ParsedLines, TextReader, quote
 from fleettrain.data.digests import signature
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, DataError
 
 MAX_IDS_PER_SLOT = 100_000
 IDS, DENSE, INTEGER_LABEL, FLOAT_LABEL, IGNORED = range(5)
@@ -60,6 +60,20 @@ class SlotReader(TextReader):
         for row, (_, kind, width) in zip(self._table, slots, strict=True):
             row[:] = kind, taken[kind], width
             taken[kind] += width
+
+    def vocabulary(self) -> dict[str, Any]:
+        return {"id slots": list(self.slots), "dense slots": list(self.dense)}
+
+    def follow(self, vocabulary: dict[str, Any]) -> None:
+        for kind, own in SlotReader.vocabulary(self).items():
+            trained = list(vocabulary.get(kind, ()))
+            for place, name in enumerate(own):
+                if name in trained and trained.index(name) != place:
+                    raise DataError(
+                        f"{self.files[0].path}: {name!r} is number {place} of the {kind}, but was "
+                        f"number {trained.index(name)} in training, and the model knows only the "
+                        f"place. Give the {kind} in the order {trained!r:.300}."
+                    )
 
     def fingerprint(self) -> dict[str, Any]:
         labels = [slot.name for slot in self._declared if slot.kind in (INTEGER_LABEL, FLOAT_LABEL)]

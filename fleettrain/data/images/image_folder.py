@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fleettrain.data.images.reader import Images
-from fleettrain.errors import DataError, suggest
+from fleettrain.errors import ConfigError, DataError, suggest
 from fleettrain.utils.log import say
 
 # The last few cannot be decoded. They count as images so that they fail, and do not go missing.
@@ -63,8 +63,13 @@ class ImageFolder(Images):
 
         super().__init__(paths, labels or None, size, **options)
         self._numbers = {name: number for number, name in enumerate(names)}
+        self._stated, self._present = classes is not None, {names[label] for label in labels}
         if classes is not None:
-            self._renumber({name: number for number, name in enumerate(classes)}, "`classes`")
+            if isinstance(classes, str) or len(set(classes)) < len(classes):
+                raise ConfigError(
+                    f"classes must be a list of different names, not {classes!r:.200}"
+                )
+            self._renumber({str(name): number for number, name in enumerate(classes)}, "`classes`")
             self._own_labels = self.labels
 
     @property
@@ -76,12 +81,42 @@ class ImageFolder(Images):
     def num_classes(self) -> int:
         return max(self._numbers.values(), default=-1) + 1
 
-    def class_numbers(self) -> dict[str, int]:
-        return self._numbers
+    def vocabulary(self) -> dict[str, Any]:
+        return {"classes": dict(self._numbers)}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
-        if "classes" in vocabulary:
-            self._renumber(vocabulary["classes"], "the training data")
+        # A list has no class names, but its folders may each hold one label.
+        names = vocabulary.get("classes")
+        if not (numbers := names or vocabulary.get("folders")):
+            return
+        if self._stated and self.labelled:
+            taken = {number: name for name, number in (names or {}).items()}
+            for name in sorted(self._present):
+                own = self._numbers[name]
+                if numbers.get(name, own) != own or (name not in numbers and own in taken):
+                    theirs = numbers.get(name, f"{taken.get(own)!r} that number")
+                    raise DataError(
+                        f"{self.root}: classes= gives {name!r} the number {own}, but the training "
+                        f"data gave {'it ' * (name in numbers)}{theirs}. Leave classes= out, or "
+                        "list the classes in the order of the training data."
+                    )
+        elif not self._stated:
+            self._renumber(numbers, "the training data")
+
+    def follow_in_training(self, vocabulary: dict[str, Any]) -> None:
+        numbers = vocabulary.get("classes") or vocabulary.get("folders") or {}
+        known, new = self._present & numbers.keys(), self._present - numbers.keys()
+        if self._stated or not known:  # the script's own numbers, or another task
+            return
+        if not new:
+            self._renumber(numbers, "the training data")
+        elif any(self._numbers.get(name) != number for name, number in numbers.items()):
+            order = [*sorted(numbers, key=numbers.__getitem__), *sorted(new)]
+            raise DataError(
+                f"{self.root} has new classes, such as {min(new)!r}, which would shift the numbers "
+                f"that the model has learnt. To keep those, pass classes={order!r:.300}. For a new "
+                "task, pass classes= in any order."
+            )
 
     def _renumber(self, numbers: dict[str, int], source: str) -> None:
         if self.labelled:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -67,13 +66,6 @@ class Images(Reader):
     @property
     def num_classes(self) -> int:
         return int(self.labels.max()) + 1
-
-    def vocabulary(self) -> dict[str, Any]:
-        return {"classes": self.class_numbers()}
-
-    @abstractmethod
-    def class_numbers(self) -> dict[str, int]:
-        """The label that a folder of each name stands for."""
 
     def fingerprint(self) -> dict[str, Any]:
         rows = spread(len(self.paths), _MEASURED_FILES).tolist()

@@ -145,3 +145,10 @@ def test_headers(tmp_path):
         Criteo(save(tmp_path / "part", join([HEADER[:-1], *TABLE])))
     with pytest.raises(DataError, match="no rows"):
         read(Criteo(save(tmp_path / "part", join([HEADER]))))
+
+
+def test_later_data_must_hash_as_the_training_data_did(tmp_path):
+    path = save(tmp_path / "day", ["\t".join(["1", *["0"] * 13, *["68fd1e64"] * 26])])
+    Criteo(path, buckets=520).follow(trained := Criteo(path, buckets=520).vocabulary())
+    with pytest.raises(DataError, match="Pass buckets=520"):
+        Criteo(path).follow(trained)

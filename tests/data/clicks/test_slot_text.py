@@ -151,3 +151,11 @@ def test_a_range_may_have_gaps_but_not_wrong_ends(tmp_path):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(ConfigError, match=message):
         SlotText(save(tmp_path / "part", ["click:0 a:1"]), **options)
+
+
+def test_later_data_must_keep_each_slot_in_its_place(tmp_path):
+    path = save(tmp_path / "part", ["click:1 user:1 item:2 shop:3"])
+    trained = SlotText(path, ["user", "item"]).vocabulary()
+    SlotText(path, ["user", "shop"]).follow(trained)
+    with pytest.raises(DataError, match=r"'item' is number 0 .* order \['user', 'item'\]"):
+        SlotText(path, ["item", "user"]).follow(trained)

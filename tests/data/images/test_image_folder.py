@@ -65,3 +65,43 @@ def test_wrong_folders_are_explained(tmp_path):
         make(tmp_path, "cat/notes.txt")
     with pytest.raises(DataError, match="splits, not classes"):
         make(tmp_path, "train/cat/a.jpg", "test/cat/a.jpg")
+
+
+def test_stated_classes_are_never_overridden(tmp_path):
+    trained = make(tmp_path / "a", "ant/a.jpg", "bee/a.jpg").vocabulary()
+    agrees = make(tmp_path / "a", classes=["ant", "bee", "cat"])
+    agrees.follow(trained)
+    assert (agrees.labels.tolist(), agrees.num_classes) == ([0, 1], 3)
+    disagrees = make(tmp_path / "a", classes=["bee", "ant"])
+    with pytest.raises(
+        DataError, match="gives 'ant' the number 1, but the training data gave it 0"
+    ):
+        disagrees.follow(trained)
+    disagrees.follow({})
+    disagrees.follow_in_training(trained)
+    assert disagrees.labels.tolist() == [1, 0]
+
+
+def test_further_training_keeps_class_numbers_or_starts_another_task(tmp_path):
+    trained = make(tmp_path / "a", "ant/a.jpg", "cat/a.jpg").vocabulary()
+
+    def labels(*names):
+        reader = make(tmp_path / "-".join(names), *(f"{name}/a.jpg" for name in names))
+        before = reader.fingerprint()
+        reader.follow_in_training(trained)
+        assert reader.fingerprint() == before
+        return reader.labels.tolist()
+
+    assert labels("cat") == [1]
+    assert labels("ant", "cat", "dog") == labels("x", "y", "z") == [0, 1, 2]
+    with pytest.raises(DataError, match=r"pass classes=\['ant', 'cat', 'bee'\]"):
+        labels("ant", "bee", "cat")
+
+
+def test_a_list_that_numbers_the_training_classes_otherwise_is_refused(tmp_path):
+    trained = make(tmp_path / "a", "10/a.jpg", "2/a.jpg").vocabulary()
+    (tmp_path / "right").write_text("a/10/a.jpg 0\na/2/a.jpg 1")
+    (tmp_path / "wrong").write_text("a/10/a.jpg 1\na/2/a.jpg 0")
+    ImageList(tmp_path / "right").follow(trained)
+    with pytest.raises(DataError, match="folder '10' as 1, but the training data gave that class"):
+        ImageList(tmp_path / "wrong").follow(trained)
