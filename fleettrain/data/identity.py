@@ -8,7 +8,8 @@ from fleettrain.data.adapters.loader import SAMPLED_ROWS
 from fleettrain.data.adapters.stream import Stream
 from fleettrain.data.digests import alike
 from fleettrain.data.plan import Plan, Reader
-from fleettrain.data.probing import PROBED_ROWS, one_shot, steady_fields
+from fleettrain.data.probing import PROBED_ROWS, steady_fields
+from fleettrain.data.reach import one_shot
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
 
@@ -26,7 +27,8 @@ def identify(reader: Reader, group: Group) -> dict[str, Any]:
     agreed = {name: ranks[0][name] for name in names}
     if isinstance(reader, Stream) and any(difference(ranks[0], rank) for rank in ranks):
         # Shares compare only with those of as many ranks.
-        return {f"{n} on {group.size} ranks": [rank[n] for rank in ranks] for n in names}
+        shares = {f"{n} on {group.size} ranks": [rank[n] for rank in ranks] for n in names}
+        return {**shares, "one_shot": agreed.get("one_shot")}
     return {n: value for n, value in agreed.items() if all(alike(value, r[n]) for r in ranks)}
 
 

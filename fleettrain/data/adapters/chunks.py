@@ -55,7 +55,7 @@ def chunks(dataset: Iterable[Any], plan: Plan) -> Generator[list[Any], None, Non
 class _Chunk(NamedTuple):
     number: int
     worker: int
-    asked: set[str]  # the fields of `get_worker_info()` that the stream has read
+    asked: frozenset[str]  # the fields of `get_worker_info()` that the stream has read
     checksums: list[int]
     rows: list[Any]
 
@@ -68,7 +68,8 @@ class _InWorker(IterableDataset):
     def __iter__(self) -> Iterator[_Chunk]:
         info = vars(paddle.io.get_worker_info())  # `vars` does not count as asking
         for number, rows in enumerate(chunks(self.dataset, self.plan)):
-            yield _Chunk(number, info["id"], info["asked"], list(map(checksum, rows)), rows)
+            asked = frozenset(info["asked"])
+            yield _Chunk(number, info["id"], asked, list(map(checksum, rows)), rows)
 
 
 class WorkerChunks:
@@ -90,7 +91,7 @@ class WorkerChunks:
         source = _InWorker(self._loader.dataset, self._plan)
         with closing(in_workers(source, self._loader, share=False)) as items:
             heads = list(islice(items, self._loader.num_workers))
-            asked = set().union(*(head.asked for head in heads))
+            asked: set[str] = set().union(*(head.asked for head in heads))
             self._split = self._splits(_equal(heads), asked)
             # Paddle takes the workers in turn, so chunks of one number come together.
             for _, group in groupby(chain(heads, items), lambda chunk: chunk.number):

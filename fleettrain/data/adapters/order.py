@@ -4,10 +4,11 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from paddle.io import BatchSampler, DistributedBatchSampler, RandomSampler, SequenceSampler
+from paddle.io import BatchSampler, Dataset, DistributedBatchSampler, RandomSampler, SequenceSampler
 
 from fleettrain.core import seeding
 from fleettrain.data.plan import Plan
+from fleettrain.data.reach import reachable
 from fleettrain.errors import DataError
 
 Batches = list[list[int]]
@@ -47,8 +48,10 @@ def flat(batches: Batches) -> np.ndarray:
 
 def trial_orders(batch_sampler: Any, dataset: Any) -> list[np.ndarray]:
     """Some epochs' orders, from a copy. There are none for a sampler that cannot be copied."""
+    shared = [value for value in reachable(batch_sampler) if isinstance(value, Dataset)]
+    shared += [dataset, *(value for value in reachable(dataset) if hasattr(value, "shape"))]
     try:
-        sampler = deepcopy(batch_sampler, {id(dataset): dataset})
+        sampler = deepcopy(batch_sampler, {id(value): value for value in shared})
     except Exception:  # it holds a generator or a file
         return []
     with seeding.generators_kept():

@@ -10,6 +10,7 @@ from typing import Any
 from paddle.io import DataLoader
 
 from fleettrain.core import seeding
+from fleettrain.data import reach
 from fleettrain.data.adapters.chunks import WorkerChunks, chunks
 from fleettrain.data.adapters.collate import collated, ready_made
 from fleettrain.data.adapters.contents import held, set_epoch
@@ -17,7 +18,7 @@ from fleettrain.data.adapters.overlap import RowSample, overlap
 from fleettrain.data.adapters.workers import call_like
 from fleettrain.data.digests import checksum
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
-from fleettrain.data.probing import PROBED_ROWS, attribute_restorer, one_shot, steady_fields
+from fleettrain.data.probing import PROBED_ROWS, steady_fields
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
 
@@ -26,7 +27,7 @@ _WAYS_OUT = (
     "all rows (sharded=False), they need one order and the same values: seed the stream's own "
     "generator alike on every rank, or draw from random or np.random, which the Trainer seeds."
 )
-_UNREPEATABLE = f"the ranks read different rows from the stream, and others each time. {_WAYS_OUT}"
+_UNREPEATABLE = f"the ranks read different rows from the stream, perhaps by chance. {_WAYS_OUT}"
 _PARTED = f"the ranks should read the same rows from the stream, but do not. {_WAYS_OUT}"
 _REPEATED = f"several ranks have read the same rows of the stream, in other orders. {_WAYS_OUT}"
 
@@ -54,7 +55,7 @@ class Stream(Reader):
             set_epoch(dataset, 0)
             return list(islice(dataset, PROBED_ROWS))
 
-        if one_shot(dataset):
+        if reach.one_shot(dataset):
             return {"one_shot": True, **held(dataset, everything=True)}
         fields = call_like(self._loader, lambda: steady_fields(dataset, read))
         found = {f"{name} of the first rows": value for name, value in fields.items()}
@@ -93,19 +94,21 @@ class Stream(Reader):
         self._sharded = bool(self._stated)
         if self._stated or self._group.size == 1:
             return stack.enter_context(closing(self._read(plan)))
-        restore = attribute_restorer(self._dataset)
+        restore, draws = reach.restorer(self._dataset), reach.next_draws(self._dataset)
         source = stack.enter_context(closing(self._read(plan)))
         first = next(source, [])
         self._sharded = len(set(self._gather(start := checksum(first)))) > 1
         if self._sharded and self._stated is not None:
             raise DataError(_PARTED)
         if self._sharded and not self._repeatable:
-            # The ranks differ by design and not by chance only if each can repeat its rows.
+            # The ranks differ by design and not by chance only if each can repeat its rows, and
+            # the stream's own generators were seeded alike.
             source.close()
             restore()
             source = stack.enter_context(closing(self._read(plan)))
             first = next(source, [])
-            self._repeatable = all(self._gather(checksum(first) == start))
+            ranks = self._gather((checksum(first) == start, draws))
+            self._repeatable = all(tuple(rank) == (True, draws) for rank in ranks)
             if not self._repeatable:
                 raise DataError(_UNREPEATABLE)
         return self._noted(chain([first], source))

@@ -39,6 +39,9 @@ class _LocalTuple:
     name: str
     fields: dict[str, Any]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_tuple, (self.name, self.fields)
+
 
 def _pack(node: Any, shared: list[Any] | None) -> Any:
     if isinstance(node, paddle.Tensor) and node.dtype != paddle.bfloat16:
@@ -56,8 +59,6 @@ def _pack(node: Any, shared: list[Any] | None) -> Any:
 def _unpack(node: Any, shared: list[Any]) -> Any:
     if isinstance(node, _Shared):
         return shared[node.index]
-    if isinstance(node, _LocalTuple):
-        return _tuple_class(node.name, tuple(node.fields))(**_unpack(node.fields, shared))
     return _map_items(partial(_unpack, shared=shared), node)
 
 
@@ -70,6 +71,10 @@ def _map_items(function: Callable[[Any], Any], node: Any) -> Any:
 
 def _importable(kind: type) -> bool:
     return getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+
+
+def _as_tuple(name: str, fields: dict[str, Any]) -> Any:
+    return _tuple_class(name, tuple(fields))(**fields)
 
 
 @cache
@@ -110,7 +115,7 @@ def in_workers(
     )
     try:
         for sealed, *arrays in items:
-            yield _unpack(sealed.value, arrays)
+            yield _unpack(sealed.value, arrays) if share else sealed.value
     finally:
         shut_down(items)
 
