@@ -8,11 +8,12 @@ works inside the layers that are there, with ordinary operations.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle import Tensor, nn
 from paddle.nn.layer.norm import _BatchNormBase
+
+from fleettrain.utils.patching import patched
 
 Total = Callable[[Tensor], Tensor]
 
@@ -77,7 +78,7 @@ def shared_statistics(model: nn.Layer, active: Callable[[], bool], total: Total)
 
     # On the base classes, so that a subclass keeps its own forward and the layers stay untouched.
     with (
-        mock.patch.object(_BatchNormBase, "forward", shared(_BatchNormBase.forward)),
-        mock.patch.object(nn.BatchNorm, "forward", shared(nn.BatchNorm.forward)),
+        patched(_BatchNormBase, "forward", shared(_BatchNormBase.forward)),
+        patched(nn.BatchNorm, "forward", shared(nn.BatchNorm.forward)),
     ):
         yield

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import paddle
 from paddle.distributed import fleet
 from paddle.distributed.collective import _get_global_group
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.optimizer import Optimizer
+
+from fleettrain.utils.patching import patched
 
 Tensors = list[paddle.Tensor]
 
@@ -36,9 +37,9 @@ class Shards:
         # Fleet's own order fails on a scalar, and counts frozen parameters, which have no state.
         ordered = sorted(parameters, key=lambda p: (p.stop_gradient, -math.prod(p.shape)))
         with (
-            mock.patch.dict(os.environ, FLAGS_sharding_sort_parameters="0"),
-            mock.patch.object(fleet.fleet, "_user_defined_strategy", _strategy(), create=True),
-            mock.patch.object(dygraph_sharding_optimizer, "logger", logging.getLogger(__name__)),
+            patched(os, "environ", {**os.environ, "FLAGS_sharding_sort_parameters": "0"}),
+            patched(fleet.fleet, "_user_defined_strategy", _strategy()),
+            patched(dygraph_sharding_optimizer, "logger", logging.getLogger(__name__)),
         ):
             self._fleet = dygraph_sharding_optimizer.DygraphShardingOptimizer(
                 paddle.optimizer.SGD(parameters=ordered), topology
@@ -74,13 +75,12 @@ def narrowed(optimizer: Optimizer, names: set[str]) -> Iterator[None]:
         groups = [group for group in groups if group["params"]]
     else:
         groups = own(groups)
-    changes = {"_parameter_list": groups, "_param_groups": groups, "_grad_clip": None}
-    before = {name: getattr(optimizer, name) for name in changes}
-    vars(optimizer).update(changes)
-    try:
+    with (
+        patched(optimizer, "_parameter_list", groups),
+        patched(optimizer, "_param_groups", groups),
+        patched(optimizer, "_grad_clip", None),
+    ):
         yield
-    finally:
-        vars(optimizer).update(before)
 
 
 def drop_state(optimizer: Optimizer, names: set[str]) -> None:

@@ -1,13 +1,11 @@
 """`Static` in a job with servers: Paddle's own parameter server."""
 
 import dataclasses
-import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,8 @@ from fleettrain.compat.tensors import assign
 from fleettrain.core.weights import get_weights
 from fleettrain.data.plan import Batch
 from fleettrain.distributed.group import Group
-from fleettrain.distributed.heartbeat import peer_timeout
 from fleettrain.distributed.joining import resolve
+from fleettrain.distributed.liveness import Silence, Watchdog, peer_timeout
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.sparse.training.parts import load_parts, parts_of
@@ -28,7 +26,6 @@ from fleettrain.strategies.static.compat import programs, server
 from fleettrain.strategies.static.compat.programs import Memory
 from fleettrain.strategies.static.server_graph import Layout, ServerGraph, table_name
 from fleettrain.strategies.static.trace import Traces
-from fleettrain.utils.log import say
 
 _KEYS_PER_PULL = 1 << 16
 
@@ -164,36 +161,27 @@ class PaddleServerEngine(Engine):
         load_parts(self._copies, self.group.broadcast(list(parts)))
 
 
-def _silent(servers: Sequence[tuple[str, int]], seconds: float) -> str | None:
-    """The first server that takes no connection for this long."""
-    for address in servers:
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                socket.create_connection(address, seconds).close()
-                break
-            except OSError:
-                if time.monotonic() > deadline:
-                    return "the server at {}:{} does not answer".format(*address)
-                time.sleep(0.2)
-    return None
-
-
-@contextmanager
-def _watching(servers: Sequence[tuple[str, int]]) -> Iterator[None]:
+def _watching(servers: Sequence[tuple[str, int]]) -> closing[Watchdog]:
     """Paddle's workers do not wait for the servers to start, and hang for ever if one dies."""
-    if failure := _silent(servers, 10 * peer_timeout()):
-        raise PeerError(failure)
-    done = threading.Event()
+    silence: Silence[tuple[str, int]] = Silence()
 
-    def watch() -> None:
-        while not done.wait(1):
-            if (failure := _silent(servers, peer_timeout())) and not done.is_set():
-                say(f"PeerError: {failure}")
-                os._exit(1)  # no exception can reach a thread that waits inside Paddle
+    def answers(address: tuple[str, int]) -> bool:
+        with suppress(OSError), socket.create_connection(address, 1):
+            silence.heard(address)
+            return True
+        return False
 
-    threading.Thread(target=watch, name="fleettrain-servers", daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    def failure(seconds: float) -> str | None:
+        lost = silence.longer_than(seconds)
+        return "the server at {}:{} does not answer".format(*lost[0]) if lost else None
+
+    def watch() -> str | None:
+        return None if all([*map(answers, servers)]) else failure(peer_timeout())
+
+    for address in servers:
+        silence.heard(address)
+    while not all([*map(answers, servers)]):
+        if reason := failure(10 * peer_timeout()):
+            raise PeerError(reason)
+        time.sleep(0.2)
+    return closing(Watchdog(watch, patience=0))

@@ -150,9 +150,7 @@ class StaticEngine(Engine):
     def _update(self, graph: Graph, correction: float) -> None:
         state, memory = self.state, self._memory
         with self.context.hooks.around("around_update"), self.group.watched():
-            if (
-                correction != 1
-            ):  # the micro-batches stated their own weights, whose sum was not known
+            if correction != 1:  # the sum of the stated weights was not known in time
                 for name in graph.gradients:
                     memory.get(name).scale_(correction)
             memory.set_rate(state.optimizer.get_lr(), graph.dtype)
