@@ -52,6 +52,9 @@ def resolve(given: Any, context: Context, optimizer: Any) -> Any:
         raise _refuse("needs nn.Embedding(sparse=True) for geo, and cannot take a SparseEmbedding")
     if not steps and False in kinds:
         raise _refuse("would lose the weights of an nn.Embedding, and needs a SparseEmbedding")
+    for layer in sparse_layers(state.model).values():
+        if isinstance(layer, TableLayer) and layer.lookup.table.spec.distribution is not None:
+            raise _refuse("draws only uniform first rows, so it needs init_scale= for weight_attr=")
     _check_optimizer(optimizer, state.model, on_servers=not steps, tables=bool(kinds))
     return strategy
 
