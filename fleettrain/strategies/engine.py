@@ -14,12 +14,12 @@ from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.objective import Objective
 from fleettrain.core.state import State
-from fleettrain.core.weights import running_statistics, share_weights
 from fleettrain.data.plan import Batch
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.role import Role
 from fleettrain.errors import NonFiniteError
+from fleettrain.strategies.replicas import share_all, share_buffers
 
 #: Told of each micro-batch and its rows, once its backward pass is under way.
 Record = Callable[[StepOutput, int], None]
@@ -74,7 +74,7 @@ class Engine(ABC):
         state = self.state
         state.group = join(self.context.role, state.device)
         state.compiled = self.context.objective.compiles
-        share_weights(state.group, state.model.state_dict())
+        share_all(state.group, self.context.objective)
 
     @abstractmethod
     def training(self) -> AbstractContextManager[None]:
@@ -114,13 +114,10 @@ class Engine(ABC):
     def synchronize(self) -> None:
         """Make every worker's model whole and equal, before it is evaluated or saved.
 
-        The main worker's running statistics win. Averaging them would make the result depend on
-        how often checkpoints are written.
+        The main worker's buffers and running statistics win. Averaging them would make the result
+        depend on how often checkpoints are written.
         """
-        if self.state.group.size > 1:
-            model = self.state.model
-            buffers = {n: t for n, t in model.state_dict().items() if not hasattr(t, "trainable")}
-            share_weights(self.state.group, {**buffers, **running_statistics(model)})
+        share_buffers(self.state.group, self.context.objective)
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights. Only the main worker's result is kept."""

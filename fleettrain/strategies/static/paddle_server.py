@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fleettrain.compat.buffers import replace
 from fleettrain.compat.tensors import assign
 from fleettrain.core.weights import get_weights
 from fleettrain.data.plan import Batch
@@ -134,6 +135,7 @@ class PaddleServerEngine(Engine):
         table.assign(new, np.zeros((len(new), layer.dim), np.float32))
 
     def synchronize(self) -> None:
+        super().synchronize()
         if self._worker is None or not self._behind:
             return
         self._behind = False
@@ -152,7 +154,7 @@ class PaddleServerEngine(Engine):
         self._memory.take_back()
         weights = self.group.broadcast(get_weights(self.state.model))
         for name, tensor in self.state.model.state_dict().items():
-            server.replace(tensor, weights[name])
+            replace(tensor, weights[name])
 
     def parts(self, with_optimizer: bool) -> Iterator[Any]:
         return parts_of(self._copies, with_optimizer=False)

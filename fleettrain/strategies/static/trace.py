@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import paddle
 
+from fleettrain.compat.buffers import has_memory
 from fleettrain.compat.optimizer import parameters_of
 from fleettrain.compat.tensors import assign, to_numpy, wrap
 from fleettrain.core import seeding
@@ -108,7 +109,7 @@ class Trace:
 def statistics_kept(model: paddle.nn.Layer) -> Iterator[None]:
     """Undo what a forward pass does to the model."""
     tensors = [*(p for p in model.parameters() if p.stop_gradient), *model.buffers()]
-    before = [(tensor, to_numpy(tensor)) for tensor in tensors if programs.has_memory(tensor)]
+    before = [(tensor, to_numpy(tensor)) for tensor in tensors if has_memory(tensor)]
     with buffers_kept(model):
         yield
     for tensor, value in before:

@@ -14,6 +14,7 @@ from paddle.base import framework
 from paddle.base.dygraph import base as dygraph
 from paddle.optimizer import Optimizer
 
+from fleettrain.compat.buffers import has_memory
 from fleettrain.compat.flags import flag_on
 from fleettrain.compat.optimizer import create_state
 from fleettrain.compat.tensors import blank, for_executor
@@ -81,11 +82,6 @@ def capturing() -> Iterator[list[tuple[Tensor, Any]]]:
 def variable_of(tensor: Tensor) -> Any:
     """While capturing: the variable that stands for `tensor`."""
     return dygraph._convert_into_variable(tensor)
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False for a buffer that a kernel has yet to fill, such as the dropout state of an RNN."""
-    return tensor._is_initialized()
 
 
 def is_variable(value: Any) -> bool:

@@ -150,9 +150,3 @@ class Worker:
             self._runtime._worker.stop_server()
         with _in_fleet():
             fleet.stop_worker()
-
-
-def replace(tensor: Tensor, value: np.ndarray) -> None:
-    """Give `tensor` new memory, and leave its old memory as it is."""
-    fresh = paddle.to_tensor(value)  # named, as `get_tensor` does not keep its owner alive
-    tensor.get_tensor()._share_data_with(fresh.get_tensor())
