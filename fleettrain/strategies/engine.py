@@ -43,8 +43,24 @@ class Agreement(NamedTuple):
 class StepLoss(NamedTuple):
     """The loss of a step, and the rows or labels that it is over."""
 
-    mean: float
+    value: float
     weight: float
+
+
+class Totals(NamedTuple):
+    """Sums over micro-batches. Those of several workers add up, field by field."""
+
+    loss: float = 0.0  # each mean times its weight, or each sum as it is
+    weight: float = 0.0
+    rows: float = 0.0
+    summed: float = 0.0  # how many of the losses are sums; a worker without rows cannot know
+
+    def plus(self, loss: float, weight: float, rows: int, summed: bool) -> "Totals":
+        """With one more micro-batch. A mean over nothing, which may be NaN, is left out."""
+        if weight == 0:
+            return self
+        loss = self.loss + (loss if summed else loss * weight)
+        return Totals(loss, self.weight + weight, self.rows + rows, self.summed + summed)
 
 
 @dataclass(slots=True)
@@ -64,6 +80,9 @@ class Engine(ABC):
 
     def __init__(self, context: Context) -> None:
         self.context, self.state = context, context.state
+        # A step's total weight is known too late to divide by, so its gradients are scaled by
+        # this estimate from the step before, and corrected only if that was wrong.
+        self._weight_per_row = 1.0
 
     @abstractmethod
     def describe(self) -> str:
@@ -91,6 +110,16 @@ class Engine(ABC):
     @abstractmethod
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         """Make one update from this worker's `batches`, if any, out of `rows` rows in all."""
+
+    def _step_loss(self, totals: Totals) -> StepLoss:
+        """The loss that `totals` make. They also tell what to expect of the next step."""
+        if totals.summed:
+            self.context.objective.loss.summed = True
+            return StepLoss(totals.loss, totals.weight)
+        if not totals.weight:
+            return StepLoss(0.0, 0.0)
+        self._weight_per_row = totals.weight / totals.rows
+        return StepLoss(totals.loss / totals.weight, totals.weight)
 
     def check_finite(self, loss: float, finite_gradients: bool = True) -> None:
         """The loss is not enough: a ReLU turns NaN into 0, but its layer's gradient keeps it."""
@@ -121,10 +150,17 @@ class Engine(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs beside the weights. Only the main worker's result is kept."""
-        return optimizer_state(self.state.optimizer, self.state.model)
+        return {**self._optimizer_state(), "weight_per_row": self._weight_per_row}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back a `state_dict`, perhaps another strategy's, once the weights are in place."""
+        self._weight_per_row = state_dict.get("weight_per_row", 1.0)
+        self._load_optimizer_state(state_dict)
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        return optimizer_state(self.state.optimizer, self.state.model)
+
+    def _load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
         load_optimizer_state(self.state.optimizer, self.state.model, state_dict)
 
     def parts(self, with_optimizer: bool) -> Iterator[Any]:

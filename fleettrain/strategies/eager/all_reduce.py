@@ -12,7 +12,7 @@ from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.sync_batch_norm import SyncBatchNorm
 from fleettrain.strategies.eager.update import Update
-from fleettrain.strategies.engine import Context
+from fleettrain.strategies.engine import Context, Totals
 
 
 class AllReduce(Exchange):
@@ -74,17 +74,18 @@ class AllReduce(Exchange):
         with nullcontext() if self._overlap else self._wrapper.no_sync():
             return super().backward(self._wrapper(loss))
 
-    def reduce(self, loss_sum: float, weight: float) -> tuple[float, float]:
+    def reduce(self, totals: Totals) -> Totals:
         if self._norms:
             self._norms.finish()
         self._vote(has_loss=False)
         with self.context.hooks.around("around_communication"):
             parameters = [] if self._overlap else self.parameters
             used = [gradient(p) is not None for p in parameters]
-            loss_sum, weight, *users = self.state.group.sum([loss_sum, weight, *used])
+            sums = self.state.group.sum([*totals, *used])
+            totals, users = Totals(*sums[: len(totals)]), sums[len(totals) :]
             for parameter, here, anywhere in zip(parameters, used, users, strict=True):
                 if anywhere and not here:
                     zero_gradient(parameter)
             if any(users):
                 fused_allreduce_gradients(parameters, None)
-        return loss_sum, weight
+        return totals

@@ -8,7 +8,7 @@ import paddle
 
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.update import Update
-from fleettrain.strategies.engine import Agreement, Context, StepLoss
+from fleettrain.strategies.engine import Agreement, Context, StepLoss, Totals
 
 _NOTHING = nullcontext()
 
@@ -22,6 +22,8 @@ class Exchange:
     adds_gradients = False
     #: The factor on every loss, and so on a gradient before it is exchanged.
     scale: float = 1
+    #: A further factor on a loss that is a sum over this worker's rows.
+    sum_scale: float = 1
 
     def __init__(self, context: Context) -> None:
         self.context, self.state = context, context.state
@@ -53,13 +55,13 @@ class Exchange:
         with self.context.hooks.around("around_backward"):
             loss.backward()
 
-    def reduce(self, loss_sum: float, weight: float) -> tuple[float, float]:
-        """Complete the gradients, and sum these two numbers over the workers that share them."""
-        return loss_sum, weight
+    def reduce(self, totals: Totals) -> Totals:
+        """Complete the gradients, and sum `totals` over the workers that share them."""
+        return totals
 
-    def report(self, loss_sum: float, weight: float) -> tuple[float, float]:
-        """From what `reduce` gave to the numbers that make the step's loss."""
-        return loss_sum, weight
+    def report(self, totals: Totals) -> Totals:
+        """From what `reduce` gave to the totals that make the step's loss."""
+        return totals
 
     def begin_update(self) -> bool:
         """In a step that is not skipped: return whether this worker has anything to apply."""

@@ -13,7 +13,7 @@ from fleettrain.compat.tensors import assign, to_numpy
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.update import Update
-from fleettrain.strategies.engine import Context, StepLoss
+from fleettrain.strategies.engine import Context, StepLoss, Totals
 
 Weights = dict[str, np.ndarray]
 
@@ -62,13 +62,14 @@ class LocalSGD(Exchange):
             (own, average), self._aside = self._aside, None
             for path, now in self._weights().items():  # a callback may have changed them since
                 assign(self._named[path], own[path] + (now - average[path]))
-        return sum(batch.rows for batch in batches)
+        own_rows = sum(batch.rows for batch in batches)
+        self.sum_scale = rows / max(own_rows, 1)  # the average then gives the sum over all ranks
+        return own_rows
 
-    def report(self, loss_sum: float, weight: float) -> tuple[float, float]:
-        self._weight = weight
+    def report(self, totals: Totals) -> Totals:
+        self._weight = totals.weight
         with self.context.hooks.around("around_communication"):
-            loss_sum, weight = self.state.group.sum([loss_sum, weight])
-        return loss_sum, weight
+            return Totals(*self.state.group.sum(totals))
 
     def begin_update(self) -> bool:
         self._moved.update(path for path, p in self._named.items() if not p.stop_gradient)

@@ -1,5 +1,6 @@
 """The one dynamic-graph step."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,8 @@ from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.tables import Placement
 from fleettrain.strategies.eager.update import Update
-from fleettrain.strategies.engine import Agreement, Context, Engine, Record, StepLoss
+from fleettrain.strategies.eager.weighting import read, scaled, weight_of
+from fleettrain.strategies.engine import Agreement, Context, Engine, Record, StepLoss, Totals
 from fleettrain.utils.signals import uninterrupted
 
 #: Makes the update of one optimizer, given the model's dense parameters.
@@ -96,14 +98,14 @@ class EagerEngine(Engine):
     def _step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         state, hooks = self.state, self.context.hooks
         loss = self._differentiate(batches, rows, record)
-        state.loss = loss.mean
+        state.loss = loss.value
         if hooks.has("on_gradients"):
             with paddle.no_grad():  # or Paddle refuses to change a gradient in place
                 hooks.call("on_gradients")
         if loss.weight == 0:
             state.skip_update()
         if not state.skipped:
-            self.check_finite(loss.mean, self._gradients_are_finite())
+            self.check_finite(loss.value, self._gradients_are_finite())
             with hooks.around("around_update"):
                 if self.placement.tables:  # first, as it may clip the dense gradients too
                     self.placement.tables.update(1 / self.exchange.scale)
@@ -115,42 +117,45 @@ class EagerEngine(Engine):
     def _differentiate(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         """Leave the gradients of the loss over all `rows` on the parameters."""
         state, hooks, exchange = self.state, self.context.hooks, self.exchange
+        objective = self.context.objective
         alone = len(batches) == 1 and not exchange.adds_gradients
-        # Micro-batches that state their own weight do so too late to divide by the total, so the
-        # gradients are first scaled as if the total were `rows`, and corrected afterwards.
-        expected, losses = float(rows), []
+        expected, results = rows * self._weight_per_row, []
         with exchange.differentiating():
             for batch in batches:
                 with hooks.around("around_forward"):
-                    output = self.context.objective(batch.data)
-                weight = batch.rows if output.weight is None else float(output.weight)
-                if weight == 0:
+                    output = objective(batch.data)
+                weight = weight_of(output, batch.rows, objective.loss, alone)
+                if isinstance(weight, float) and weight == 0:
                     continue
-                expected = weight if alone else expected
-                scale = weight / expected * exchange.scale
-                state.backward_loss = output.loss if scale == 1 else output.loss * scale
+                if summed := objective.loss.summed:
+                    scale = exchange.scale * exchange.sum_scale
+                else:
+                    scale = 1 if alone else weight / expected * exchange.scale
+                state.backward_loss = scaled(output.loss, scale)
                 hooks.call("on_backward_start")
                 exchange.backward(state.backward_loss)
                 state.backward_loss = None
                 record(output, batch.rows)
-                losses.append((output.loss, weight))
+                results.append((output.loss, weight, batch.rows, summed))
             if self.placement.tables:
                 self.placement.tables.check_gradients()
             # The step waits for the device only here, as the update must not run on a bad loss.
-            total, weight = exchange.reduce(
-                sum(loss.item() * weight for loss, weight in losses), sum(w for _, w in losses)
-            )
-            if weight not in (expected, 0):
+            totals = Totals()
+            for loss, weight, count, summed in results:
+                totals = totals.plus(*read(loss, weight), count, summed)
+            totals = exchange.reduce(totals)
+            if not totals.weight:
+                self._clear_gradients()  # of a mean over nothing, which may be NaN
+            elif not (alone or totals.summed or math.isclose(totals.weight, expected)):
                 with paddle.no_grad():
                     for found in self.gradients():
-                        found.scale_(expected / weight)
-        total, weight = exchange.report(total, weight)
-        return StepLoss(total / weight if weight else 0.0, weight)
+                        found.scale_(expected / totals.weight)
+        return self._step_loss(exchange.report(totals))
 
     def _search(self, batches: list[Batch], rows: int) -> paddle.Tensor:
         """The closure that L-BFGS calls at each point that it tries."""
         self._clear_gradients()
-        return paddle.to_tensor(self._differentiate(batches, rows, lambda *_: None).mean)
+        return paddle.to_tensor(self._differentiate(batches, rows, lambda *_: None).value)
 
     def on_any_rank(self, flag: bool) -> bool:
         return super().on_any_rank(flag) if self.exchange.in_lockstep else flag
@@ -179,11 +184,11 @@ class EagerEngine(Engine):
             self.placement.tables.sync_weights()
         super().synchronize()
 
-    def state_dict(self) -> dict[str, Any]:
+    def _optimizer_state(self) -> dict[str, Any]:
         (update,) = self.updates  # a checkpoint has the place for one optimizer
         return self.exchange.saved(update.state_dict())
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def _load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
         (update,) = self.updates
         update.load_state_dict(self.exchange.restored(state_dict))
 

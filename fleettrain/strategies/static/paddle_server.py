@@ -21,7 +21,7 @@ from fleettrain.errors import ConfigError, PeerError
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.sparse.training.parts import load_parts, parts_of
 from fleettrain.sparse.training.tables import Tables
-from fleettrain.strategies.engine import Context, Engine, Record, StepLoss
+from fleettrain.strategies.engine import Context, Engine, Record, StepLoss, Totals
 from fleettrain.strategies.static import options, server_options
 from fleettrain.strategies.static.compat import programs, server
 from fleettrain.strategies.static.compat.programs import Memory
@@ -101,7 +101,7 @@ class PaddleServerEngine(Engine):
         worker.stop(self.group.barrier, last=self.group.rank == 0)
 
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
-        state, memory, loss, weight, faulty = self.state, self._memory, 0.0, 0.0, False
+        state, memory, totals, faulty = self.state, self._memory, Totals(), False
         assert self._worker
         for batch in batches:  # one at most
             graph = self._graphs.get(batch.data)
@@ -109,17 +109,21 @@ class PaddleServerEngine(Engine):
                 if not self._geo:
                     self._worker.pull_dense()
             with self.context.hooks.around("around_backward"):
-                outcome, keys = graph.run(batch.data)
-            if weight := batch.rows if outcome.weight is None else float(outcome.weight):
-                loss, faulty = outcome.loss.item(), not graph.gradients_are_finite()
-                record(outcome, batch.rows)
+                output, keys = graph.run(batch.data)
+            if weight := batch.rows if output.weight is None else float(output.weight):
+                summed, faulty = (
+                    self.context.objective.loss.summed,
+                    not graph.gradients_are_finite(),
+                )
+                totals = totals.plus(output.loss.item(), weight, batch.rows, summed)
+                record(output, batch.rows)
             for name, asked in keys:
                 self._note(name, asked)
         with self.context.hooks.around("around_communication"):
-            total, weights, faults = self.group.sum([loss * weight, weight, faulty])
-        state.loss = total / weights if weights else 0.0
+            *sums, faults = self.group.sum([*totals, faulty])
+        state.loss, weights = self._step_loss(Totals(*sums))
         self.check_finite(state.loss, not faults)
-        if weight:
+        if totals.weight:
             with self.context.hooks.around("around_update"):
                 memory.set_rate(state.optimizer.get_lr(), "float32")
                 graph.update()

@@ -1,5 +1,6 @@
 """A step as runs of an Executor."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from fleettrain.compat.tensors import all_finite, assign, to_numpy
 from fleettrain.core.loss import StepOutput
 from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError
-from fleettrain.strategies.engine import Context, Engine, Record, StepLoss
+from fleettrain.strategies.engine import Context, Engine, Record, StepLoss, Totals
 from fleettrain.strategies.static import options
 from fleettrain.strategies.static.compat import meta_optimizers
 from fleettrain.strategies.static.compat.programs import Memory
@@ -24,7 +25,7 @@ from fleettrain.utils import tree
 
 class _Result(NamedTuple):
     batch: Batch
-    outcome: StepOutput
+    output: StepOutput
     weight: float
 
 
@@ -71,44 +72,44 @@ class StaticEngine(Engine):
             self._apart = False
 
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
-        state, memory = self.state, self._memory
+        state, memory, loss = self.state, self._memory, self.context.objective.loss
+        expected = rows * self._weight_per_row
         memory.lend()
         while True:
             graph, results = self._differentiate(batches, rows)
             counted = [each for each in results if each.weight]
+            totals = Totals()
+            for batch, output, weight in counted:
+                totals = totals.plus(output.loss.item(), weight, batch.rows, loss.summed)
             with self.context.hooks.around("around_communication"):
-                total, weight, weightless = self.group.sum(
-                    [
-                        sum(each.outcome.loss.item() * each.weight for each in counted),
-                        sum(each.weight for each in counted),
-                        len(results) - len(counted),
-                    ]
-                )
+                *sums, weightless = self.group.sum([*totals, len(results) - len(counted)])
+            totals = Totals(*sums)
             if not weightless:
                 break
             # A mean over nothing may have put NaN into the gradients, so start again without it.
             batches = [each.batch for each in counted]
             for name in graph.gradients:
                 memory.get(name).zero_()
-            if not weight:
+            if not totals.weight:
                 break
         for each in counted:
-            record(each.outcome, each.batch.rows)
-        state.loss = total / weight if weight else 0.0
+            record(each.output, each.batch.rows)
+        state.loss, weight = self._step_loss(totals)
         if weight:
             names = () if self._scalers else graph.gradients  # fleet's AMP skips its own overflows
             self.check_finite(state.loss, all_finite([memory.get(name) for name in names]))
-            self._update(graph, rows / weight)
+            self._update(graph, 1 if loss.summed else expected / weight)
         else:
             state.skip_update()
         memory.take_back()
         return StepLoss(state.loss, weight)
 
     def _differentiate(self, batches: list[Batch], rows: int) -> tuple[Graph, list[_Result]]:
-        """Leave the gradients of the weighted losses, over `rows`, in the graph's memory."""
+        """Leave the gradients of the weighted losses in the graph's memory."""
         state, results = self.state, []
         # The exchange divides by the world size.
         share = self.group.size / (state.settings["global_batch_size"] if self._adds_up else rows)
+        share /= self._weight_per_row
         with self.group.watched():
             borrowed = self._borrow(batches)
             first = self._graphs.get(batches[0].data if batches else borrowed)
@@ -124,11 +125,11 @@ class StaticEngine(Engine):
                 )
             with self.context.hooks.around("around_backward"):
                 for graph, batch in zip(graphs, batches, strict=False):
-                    outcome = graph.run(
-                        batch.data, share * (1 if graph.states_weight else batch.rows)
-                    )
-                    weight = batch.rows if outcome.weight is None else float(outcome.weight)
-                    results.append(_Result(batch, outcome, weight))
+                    factor = share * (1 if graph.states_weight else batch.rows)
+                    summed = self.context.objective.loss.summed
+                    output = graph.run(batch.data, self.group.size if summed else factor)
+                    weight = batch.rows if output.weight is None else float(output.weight)
+                    results.append(_Result(batch, output, weight))
                 if not batches:
                     with statistics_kept(state.model):
                         first.run(borrowed, 0.0)
@@ -150,7 +151,9 @@ class StaticEngine(Engine):
     def _update(self, graph: Graph, correction: float) -> None:
         state, memory = self.state, self._memory
         with self.context.hooks.around("around_update"), self.group.watched():
-            if correction != 1:  # the sum of the stated weights was not known in time
+            if not math.isclose(
+                correction, 1
+            ):  # the sum of the stated weights was not known in time
                 for name in graph.gradients:
                     memory.get(name).scale_(correction)
             memory.set_rate(state.optimizer.get_lr(), graph.dtype)
