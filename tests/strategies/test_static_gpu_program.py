@@ -72,6 +72,14 @@ def test_sync_batch_norm_replaces_the_operation(build):
     assert "sync_batch_norm" in passes and "batch_norm" not in passes
 
 
+def test_sync_batch_norm_leaves_a_layer_in_eval_mode_alone(build):
+    model = cases.mlp(nn.BatchNorm1D(8), nn.BatchNorm1D(8))
+    model[2].eval()
+    found = types(build(cases.options(sync_batch_norm=True), model=model)[1])
+    norms = [kind for kind in found if "batch_norm" in kind]
+    assert norms == ["sync_batch_norm", "batch_norm", "batch_norm_grad", "sync_batch_norm_grad"]
+
+
 def test_why_the_ring_options_are_refused(build):
     rings = cases.options(nccl_comm_num=2, use_hierarchical_allreduce=True)
     rings.hierarchical_allreduce_inter_nranks = 2

@@ -117,4 +117,7 @@ def guarded(model: Layer) -> Iterator[None]:
                 stack.enter_context(patched(layer, "_all_weights", variables))
         if not PIR:
             stack.enter_context(_no_grad_honoured())
+            for layer in model.sublayers():
+                if isinstance(layer, paddle.nn.BatchNorm):  # its static form ignores eval()
+                    stack.enter_context(patched(layer, "_is_test", not layer.training))
         yield

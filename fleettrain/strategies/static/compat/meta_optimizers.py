@@ -79,6 +79,11 @@ def minimize(
     for op in (op for program in (main, startup) for block in program.blocks for op in block.ops):
         if op.has_attr("ring_id"):
             op._set_attr("ring_id", 0)  # local SGD also uses ring 1, the number of our gloo group
+        # The pass above also takes layers in eval mode, and its gradient assumes batch statistics.
+        if op.type.startswith("sync_batch_norm") and (
+            op.attr("is_test") or op.attr("use_global_stats")
+        ):
+            op.desc.set_type(op.type.removeprefix("sync_"))
         if op.type in ("batch_norm", "sync_batch_norm") and is_backward_op(op):
             op._set_attr("momentum", 1.0)  # a recomputed pass must not count in the statistics
     # Recomputed dropout takes its seed from the system, so the run could not be repeated.
