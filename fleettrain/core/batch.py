@@ -18,7 +18,8 @@ from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils.patching import patched
 
 
-def _layout(batch: Any) -> Any:
+def layout_of(batch: Any) -> Any:
+    """A key that batches with the same fields share."""
     if isinstance(batch, (tuple, list)):
         return (type(batch),) if hasattr(batch, "_fields") else len(batch)
     return tuple(batch)
@@ -55,14 +56,13 @@ class Fields:
         self._widths: list[bool | None] = []
         self._trained = False
         self._labelled: dict[Any, Roles | None] = {}
-        self._predicted: dict[Any, Roles] = {}
 
     def labelled(self, batch: Any, training: bool) -> Roles | None:
         """The roles in a batch to train on or to evaluate.
 
         None where a `training_step` gets the batch, and they cannot be told.
         """
-        layout = _layout(batch), training
+        layout = layout_of(batch), training
         if layout not in self._labelled:
             try:
                 self._labelled[layout] = self._to_train(batch) if training else self._decide(batch)
@@ -73,21 +73,18 @@ class Fields:
         roles = self._labelled[layout]
         if training or not self._trained:  # validation data may lack fields that training has
             if roles is not self._record:
-                self._record, self._predicted = roles, {}
+                self._record = roles
                 self._widths = [] if not roles or roles.named else by_place.widths(batch)
             self._trained = training
         return roles
 
     def to_predict(self, batch: Any, labelled: bool | None) -> Roles:
         """The roles in a batch to predict from. `labelled` is the reader's word, if it has one."""
-        key = _layout(batch), labelled
-        if key not in self._predicted:
-            self._predicted[key] = self._decide(batch, labelled, predicting=True)
-        return self._predicted[key]
+        return self._decide(batch, labelled, predicting=True)
 
     def is_new(self, batch: Any, training: bool) -> bool:
         """Whether `labelled` has yet to see a batch of this layout."""
-        return (_layout(batch), training) not in self._labelled
+        return (layout_of(batch), training) not in self._labelled
 
     @contextmanager
     def watching_step(self, batch: Any, training: bool) -> Iterator[None]:
@@ -95,7 +92,7 @@ class Fields:
         with watch_forward(self._model, self.forward, batch, self._keys) as found:
             yield
         if found:
-            self._labelled[_layout(batch), training] = found[0]
+            self._labelled[layout_of(batch), training] = found[0]
 
     def describe(self, batch: Any) -> str:
         """A line for the summary: the roles of the fields of a training batch."""
@@ -139,7 +136,7 @@ class Fields:
             fits = fits and len(self.forward.required) <= len(roles.args) <= self.forward.capacity
         if fits:
             self._record, self._widths, self._trained = roles, record["widths"], record["trained"]
-            self._labelled, self._predicted = {}, {}
+            self._labelled = {}
 
     def _to_train(self, batch: Any) -> Roles:
         """A record may be another script's, so it must not overrule this one without a word."""

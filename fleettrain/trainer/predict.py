@@ -4,6 +4,7 @@ from itertools import zip_longest
 from typing import Any
 
 from fleettrain.core import seeding
+from fleettrain.core.batch import layout_of
 from fleettrain.core.roles import Roles, as_dict
 from fleettrain.errors import DataError
 from fleettrain.trainer import outputs
@@ -18,13 +19,16 @@ def predict(run: Run, feeder: Feeder) -> Any:
     # A rank that has had no rows has not seen which fields are labels.
     fields.adopt(next(filter(None, group.gather(fields.record())), {}))
     own: list[Part] = []
+    known: dict[Any, Roles] = {}
     with run.trained_weights(), feeder.feed(run, training=False) as feed:
         seeding.seed_all(seeding.EVALUATION, run.seed, run.state.rank)
         batches, last = feed.take(1), None
         while batches:
             (data, rows), output = batches[0], None
             if rows:
-                roles = fields.to_predict(data, feeder.reader.labelled)
+                if (layout := layout_of(data)) not in known:
+                    known[layout] = fields.to_predict(data, feeder.reader.labelled)
+                roles = known[layout]
                 last = roles, roles.select(as_dict(data) if roles.named else data), rows
                 with run.hooks.around("around_forward"):
                     output = run.objective.infer(*last[:2])

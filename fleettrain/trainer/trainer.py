@@ -224,7 +224,7 @@ class Trainer:
         from fleettrain.export.writer import export
 
         with self._call("export") as run, run.trained_weights():
-            export(run.state, run.objective, path, input_spec=input_spec)
+            export(run.state, run.objective, path, input_spec=input_spec, vocabulary=run.vocabulary)
 
     @contextmanager
     def _call(self, name: str) -> Iterator[Run]:
