@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fleettrain.utils.lazy import lazy_exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Callback", "State", "Trainer", "parse_train_configs"]
 
 if importlib.util.find_spec("paddle") is None:

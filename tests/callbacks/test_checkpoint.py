@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 from fleettrain import storage
-from fleettrain.callbacks import Checkpoint
+from fleettrain.callbacks import EMA, Checkpoint
 from fleettrain.errors import CheckpointError, ConfigError, NonFiniteError
 from fleettrain.storage import Series
 from tests.callbacks import runs
@@ -188,6 +188,25 @@ def test_format_1_still_resumes(tmp_path):
     assert steps.seen[0] == 8
     for name, weight in storage.read(FORMAT_1 / "final")[0]["model"].items():
         np.testing.assert_allclose(result["weights"][name], weight, atol=1e-5)
+
+
+def test_format_1_still_resumes_in_a_second_call_and_again_after_that(tmp_path):
+    """Version 0.1 wrote step 8 of this script, and the model that it ends with."""
+
+    def script(*callbacks):
+        model = runs.Model(width=3, noisy=False)
+        trainer = runs.trainer(EMA(0.5), Checkpoint(tmp_path / "run"), *callbacks, model=model)
+        assert runs.fit(trainer, epochs=1)["history"] == []
+        trainer.evaluate(runs.VALID)
+        runs.fit(trainer, epochs=2)
+        return trainer
+
+    shutil.copytree(FORMAT_1 / "second-call", tmp_path / "run")
+    with pytest.raises(Crashed):
+        script(At(12))
+    expected = runs.trainer(model=runs.Model(width=3, noisy=False))
+    expected.load(FORMAT_1 / "second-call-final")
+    np.testing.assert_allclose(script(At(10)).predict(runs.X), expected.predict(runs.X), atol=1e-5)
 
 
 @pytest.mark.parametrize(
