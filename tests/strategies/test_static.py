@@ -338,3 +338,11 @@ def test_the_executor_is_never_fed_numpys_memory(monkeypatch):
     fit(mlp(), cases.sgd, epochs=1)
     assert len(fed) == len(batches) > 0
     assert not any(fed)
+
+
+def test_a_field_that_nothing_reads_makes_no_new_trace():
+    model, traced = mlp(), []
+    model.register_forward_pre_hook(lambda *_: traced.append(not paddle.in_dynamic_mode()) or None)
+    names = np.array([f"row {row}" for row in range(len(Y))])
+    fit(model, cases.sgd, {"name": names, "input": X, "label": Y})
+    assert sum(traced) == 2  # the full batches, and the short last one

@@ -26,7 +26,7 @@ from fleettrain.strategies.static import options, server_options
 from fleettrain.strategies.static.compat import programs, server
 from fleettrain.strategies.static.compat.programs import Memory
 from fleettrain.strategies.static.server_graph import Layout, ServerGraph, table_name
-from fleettrain.strategies.static.trace import Traces
+from fleettrain.strategies.static.trace import Traces, without_unused
 
 _KEYS_PER_PULL = 1 << 16
 
@@ -103,7 +103,7 @@ class PaddleServerEngine(Engine):
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         state, memory, totals, faulty = self.state, self._memory, Totals(), False
         assert self._worker
-        for batch in batches:  # one at most
+        for batch in without_unused(batches, self.context.objective):  # one at most
             graph = self._graphs.get(batch.data)
             with self.context.hooks.around("around_communication"):
                 if not self._geo:

@@ -19,7 +19,7 @@ from fleettrain.strategies.static.compat import meta_optimizers
 from fleettrain.strategies.static.compat.programs import Memory
 from fleettrain.strategies.static.compat.strategy import options_set
 from fleettrain.strategies.static.graph import Graph
-from fleettrain.strategies.static.trace import Traces, statistics_kept
+from fleettrain.strategies.static.trace import Traces, statistics_kept, without_unused
 from fleettrain.utils import tree
 
 
@@ -74,6 +74,7 @@ class StaticEngine(Engine):
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         state, memory, loss = self.state, self._memory, self.context.objective.loss
         expected = rows * self._weight_per_row
+        batches = without_unused(batches, self.context.objective)
         memory.lend()
         while True:
             graph, results = self._differentiate(batches, rows)

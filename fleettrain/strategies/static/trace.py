@@ -14,6 +14,8 @@ from fleettrain.compat.optimizer import parameters_of
 from fleettrain.compat.tensors import assign, to_numpy, wrap
 from fleettrain.core import seeding
 from fleettrain.core.loss import StepOutput
+from fleettrain.core.objective import Objective
+from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.strategies.engine import Context
 from fleettrain.strategies.static.compat import programs
@@ -36,6 +38,11 @@ def _layout(data: Any) -> str:
 def feed(data: Any) -> dict[str, paddle.Tensor]:
     tensors = (leaf for leaf in tree.leaves(data) if isinstance(leaf, paddle.Tensor))
     return {f"input_{index}": tensor for index, tensor in enumerate(tensors)}
+
+
+def without_unused(batches: list[Batch], objective: Objective) -> list[Batch]:
+    """A field that nothing reads, such as a row's name, must not make each batch a new layout."""
+    return [batch._replace(data=objective.used(batch.data)) for batch in batches]
 
 
 class Traces(Generic[T]):
