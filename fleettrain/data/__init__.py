@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from fleettrain.data.clicks.criteo import Criteo as Criteo
     from fleettrain.data.clicks.multislot import MultiSlot as MultiSlot
     from fleettrain.data.clicks.slot_text import SlotText as SlotText
-    from fleettrain.data.images.image_folder import ImageFolder as ImageFolder
-    from fleettrain.data.images.image_list import ImageList as ImageList
+    from fleettrain.data.images.folder import ImageFolder as ImageFolder
+    from fleettrain.data.images.listing import ImageList as ImageList
     from fleettrain.data.plan import Reader as Reader
 
 _MODULES = {
     "Criteo": "clicks.criteo",
-    "ImageFolder": "images.image_folder",
-    "ImageList": "images.image_list",
+    "ImageFolder": "images.folder",
+    "ImageList": "images.listing",
     "MultiSlot": "clicks.multislot",
     "Reader": "plan",
     "SlotText": "clicks.slot_text",

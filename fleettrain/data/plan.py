@@ -11,9 +11,9 @@ from fleettrain.core import seeding
 
 
 class Batch(NamedTuple):
-    """This rank's share of one forward pass."""
+    """This rank's share of one global batch, which is one micro-batch of a step."""
 
-    data: Any  # a tuple or dict of arrays, with the label last; None without rows
+    data: Any  # a tuple or dict of arrays, as in docs/batches.md; None without rows
     rows: int
 
 
@@ -25,9 +25,19 @@ class Plan:
     """How to read one epoch.
 
     The epoch is one sequence of rows, whose order depends on `shuffle`, `seed` and `epoch` alone.
-    From `start` on it is cut into passes of `global_batch_size` rows, of which only the last may be
-    short, and each rank takes its `share` of every pass. So the world size never changes which rows
-    meet in a pass, and a position in the epoch is one number.
+    From `start` on it is cut into batches of `global_batch_size` rows, of which only the last may
+    be short, and each rank takes its `share` of every batch. So the world size never changes which
+    rows meet in a batch, and a position in the epoch is one number.
+
+    Attributes:
+        global_batch_size: the rows of one batch, over all ranks.
+        rank: this process's number, from 0.
+        world_size: the number of ranks.
+        shuffle: whether to shuffle the rows.
+        seed: the Trainer's seed.
+        epoch: the epoch's number, from 0. It is 0 for evaluation and prediction.
+        start: the rows of this epoch that earlier batches took.
+        training: whether the rows are for training, and so may be augmented.
     """
 
     global_batch_size: int
@@ -36,11 +46,11 @@ class Plan:
     shuffle: bool = False
     seed: int = 0
     epoch: int = 0
-    start: int = 0  # rows of this epoch that earlier passes took
+    start: int = 0
     training: bool = False
 
     def share(self, rows: int) -> slice:
-        """This rank's part of a pass of `rows` rows. Low ranks take the remainder."""
+        """This rank's part of a batch of `rows` rows. Low ranks take the remainder."""
         each, extra = divmod(rows, self.world_size)
         first = self.rank * each + min(self.rank, extra)
         return slice(first, first + each + (self.rank < extra))
@@ -57,7 +67,19 @@ class Plan:
 
 
 class Reader(ABC):
-    """A source of rows that batches and shards itself."""
+    """A source of rows that batches and shards itself. A subclass needs only `batches`.
+
+    Example:
+        from fleettrain.data.plan import EMPTY, Batch, Reader
+
+        class Squares(Reader):
+            def batches(self, plan):
+                order = plan.rng().permutation(100) if plan.shuffle else np.arange(100)
+                for first in range(plan.start, 100, plan.global_batch_size):
+                    rows = order[first : first + plan.global_batch_size]
+                    x = rows[plan.share(len(rows)), None] / 100
+                    yield Batch((x, x**2), len(x)) if len(x) else EMPTY
+    """
 
     #: Whether the last field is a label. None leaves `predict` to tell from the model.
     labelled: bool | None = None
@@ -66,7 +88,7 @@ class Reader(ABC):
 
     @abstractmethod
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
-        """Yield one batch for every pass of `plan`: `EMPTY` where this rank's share has no rows.
+        """Yield this rank's share of every batch of `plan`: `EMPTY` where that has no rows.
 
         The trainer wraps the arrays without copying, so they must not be reused. It may close the
         generator at any point, which must release its threads and files.

@@ -11,8 +11,8 @@ from fleettrain.data.plan import Plan
 class ShardSampler(DistributedBatchSampler):
     """A `DistributedBatchSampler` that is seeded, can start mid-epoch and never pads.
 
-    It yields this rank's row numbers for every pass, so a share may be empty. `order` replaces the
-    plan's own order of the rows.
+    It yields this rank's row numbers for every batch, so a share may be empty. `order` replaces
+    the plan's own order of the rows.
     """
 
     def __init__(self, rows: int, plan: Plan, order: np.ndarray | None = None) -> None:

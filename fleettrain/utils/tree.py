@@ -23,6 +23,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
+    """Each leaf of `tree`, in order."""
     if isinstance(tree, (tuple, list)):
         for item in tree:
             yield from leaves(item)
@@ -85,5 +86,6 @@ def pack(tree: Any) -> bytes:
 
 
 def unpack(message: bytes) -> Any:
+    """Undo `pack`."""
     arrays = safetensors.numpy.load(message)
     return join(json.loads(arrays["json"].tobytes()), arrays)["tree"]

@@ -39,6 +39,9 @@ class Criteo(TextReader):
         labelled: whether files without a header start with a label. Left out, their rows tell.
         label_dtype: "int64" or "float32".
         buffer_bytes: how much text is held and shuffled at a time.
+
+    Example:
+        Trainer(DeepFM(26, 13)).fit(Criteo("days/train"), Criteo("days/test"), batch_size=1024)
     """
 
     def __init__(

@@ -44,6 +44,10 @@ class MultiSlot(SlotReader):
         ignore: slots to leave out of the batch, such as "show".
         label_dtype: "int64" or "float32".
         buffer_bytes: how much text is held and shuffled at a time.
+
+    Example:
+        slots = {"show": "uint64", "click": "uint64", "words": "uint64", "rate": "float32"}
+        Trainer(DeepFM(1, 1)).fit(MultiSlot("logs", slots, ignore=["show"]))
     """
 
     def __init__(

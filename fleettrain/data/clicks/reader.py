@@ -18,7 +18,7 @@ from fleettrain.data.prefetch import prefetch
 from fleettrain.errors import ConfigError, DataError, suggest
 
 BUFFER_BYTES = 32 << 20
-# Several passes are parsed in one call, so that small batches cost little Python.
+# Several batches are parsed in one call, so that small batches cost little Python.
 _CHUNK_BYTES = 1 << 20
 _CHUNK_ROWS = 4096
 
@@ -66,7 +66,7 @@ class TextReader(Reader):
 
     def _chunks(self, plan: Plan) -> Generator[list[Batch], None, None]:
         size, seen = plan.global_batch_size, 0
-        held: list[Lines] = []  # the start of a pass that the next window continues
+        held: list[Lines] = []  # the start of a batch that the next window continues
         with closing(windows(self.files, plan, self.buffer_bytes)) as stream:
             for window in stream:
                 spans = window.spans[max(plan.start - seen, 0) :]
@@ -93,22 +93,22 @@ class TextReader(Reader):
         spans = np.concatenate([lines.spans for lines in parts])
         return self._batches(spans[None, plan.share(len(spans))])
 
-    def _split(self, passes: np.ndarray, plan: Plan) -> Iterator[list[Batch]]:
-        shares = passes[:, plan.share(plan.global_batch_size)]
+    def _split(self, batches: np.ndarray, plan: Plan) -> Iterator[list[Batch]]:
+        shares = batches[:, plan.share(plan.global_batch_size)]
         share_bytes = int((shares[..., END] - shares[..., START]).sum()) // max(len(shares), 1)
         step = min(_CHUNK_ROWS // max(shares.shape[1], 1), _CHUNK_BYTES // max(share_bytes, 1)) or 1
         for first in range(0, len(shares), step):
             yield self._batches(shares[first : first + step])
 
     def _batches(self, shares: np.ndarray) -> list[Batch]:
-        """Parse equal shares, [passes, rows, 4], into one batch each."""
-        passes, rows, _ = shares.shape
+        """Parse equal shares, [batches, rows, 4], into one batch each."""
+        count, rows, _ = shares.shape
         if not rows:
-            return [EMPTY] * passes
+            return [EMPTY] * count
         dense, ids, labels = self.parse(np.ascontiguousarray(shares).reshape(-1, 4))
 
         def cut(array: np.ndarray) -> np.ndarray:
-            return array.reshape(passes, rows, *array.shape[1:])
+            return array.reshape(count, rows, *array.shape[1:])
 
         if isinstance(ids, Ragged):
             ends = cut(ids.lengths).sum(axis=(1, 2)).cumsum().tolist()

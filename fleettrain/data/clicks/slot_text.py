@@ -66,6 +66,10 @@ class SlotText(SlotReader):
         dialect: "name:value" or "value:name".
         label_dtype: "int64" or "float32".
         buffer_bytes: how much text is held and shuffled at a time.
+
+    Example:
+        clicks = SlotText("logs/part-*", slots=["user", "history"], dense={"price": 1})
+        Trainer(DeepFM(2, 1)).fit(clicks, batch_size=1024)
     """
 
     def __init__(

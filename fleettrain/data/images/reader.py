@@ -7,15 +7,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
 from fleettrain.core import seeding
 from fleettrain.cpu.cores import own_cores
 from fleettrain.data.digests import file_digest, signature, spread
-from fleettrain.data.images import image_crops as crops
-from fleettrain.data.images.image_file import ImageFile
+from fleettrain.data.images import crops
+from fleettrain.data.images.file import ImageFile
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler
 from fleettrain.errors import ConfigError, DataError
@@ -27,6 +27,18 @@ _MAX_THREADS = 16  # beyond this they only queue for the interpreter
 _ROWS_PER_TASK = 8
 _BATCHES_AHEAD = 2
 _MEASURED_FILES, _OPENED_FILES = 20_000, 128  # for a fingerprint
+
+
+class ImageOptions(TypedDict, total=False):
+    """The keywords that both image readers take."""
+
+    augment: bool
+    flip: bool
+    transform: Callable[..., Any] | None
+    mean: Sequence[float]
+    std: Sequence[float]
+    skip_bad: bool
+    threads: int | None
 
 
 class Images(Reader):
@@ -65,6 +77,7 @@ class Images(Reader):
 
     @property
     def num_classes(self) -> int:
+        """How many outputs a classifier of these images needs: the largest label plus one."""
         return int(self.labels.max()) + 1
 
     def fingerprint(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from fleettrain.data.identity import identify
 from fleettrain.data.plan import Plan
 from fleettrain.errors import DataError
 from tests import jobs
-from tests.data.adapters.test_sharding import flat, passes
+from tests.data.adapters.test_sharding import batches_of, flat
 from tests.plain import Rows
 from tests.test_three_ranks import Witness
 
@@ -69,13 +69,13 @@ REFUSED_IN_WORKERS = {
 
 @pytest.mark.parametrize("name", RIGHT_IN_WORKERS)
 def test_workers_give_each_row_once(name):
-    assert sorted(flat(passes(RIGHT_IN_WORKERS[name], Plan(50, training=True)))) == ALL
+    assert sorted(flat(batches_of(RIGHT_IN_WORKERS[name], Plan(50, training=True)))) == ALL
 
 
 @pytest.mark.parametrize("name", REFUSED_IN_WORKERS)
 def test_or_the_error_names_the_attribute(name):
     with pytest.raises(DataError, match="sharded="):
-        passes(REFUSED_IN_WORKERS[name], Plan(50, training=True))
+        batches_of(REFUSED_IN_WORKERS[name], Plan(50, training=True))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -13,7 +13,7 @@ from fleettrain.data.adapters.adapt import as_reader
 from fleettrain.data.plan import Plan
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
-from tests.data.adapters.test_sharding import flat, passes
+from tests.data.adapters.test_sharding import batches_of, flat
 from tests.plain import Rows, RowStream
 
 LENGTHS = np.random.default_rng(0).integers(3, size=(23, 2)) * (np.arange(23) > 4)[:, None]
@@ -85,14 +85,14 @@ def predicted(batch_sampler):
     reader = as_reader(
         DataLoader(Rows(NUMBERS), batch_sampler=batch_sampler), Group(), ordered=True
     )
-    return flat(passes(reader, Plan(4)))
+    return flat(batches_of(reader, Plan(4)))
 
 
 def test_prediction_follows_a_fixed_sampler_and_else_the_dataset():
     fold = [9, 3, 3, 20, 1]
     fixed = BatchSampler(sampler=fold, batch_size=2, drop_last=True)
     assert predicted(fixed) == fold
-    assert flat(passes(DataLoader(Rows(NUMBERS), batch_sampler=fixed), Plan(4), 3)) == fold
+    assert flat(batches_of(DataLoader(Rows(NUMBERS), batch_sampler=fixed), Plan(4), 3)) == fold
     assert predicted([[9, 4], [7]]) == [9, 4, 7]
     assert predicted(BatchSampler(sampler=Mixed(fold))) == sorted(fold)
     assert predicted(MixedBatches()) == [0, 1, 2, 4, 7, 9, 20]
@@ -120,16 +120,16 @@ class DrawnStream(IterableDataset):
     ],
 )
 def test_validation_draws_its_own_numbers_each_time_the_same(data):
-    validation = flat(passes(data, Plan(4)))
-    assert flat(passes(data, Plan(4))) == validation
-    assert not set(flat(passes(data, Plan(4, training=True)))) & set(validation)
+    validation = flat(batches_of(data, Plan(4)))
+    assert flat(batches_of(data, Plan(4))) == validation
+    assert not set(flat(batches_of(data, Plan(4, training=True)))) & set(validation)
 
 
 def test_training_draws_what_format_1_checkpoints_were_written_with():
     plan = Plan(2, seed=3, epoch=1, training=True)
     assert plan.rng(5).random() == 0.179628056085669
-    assert passes(Drawn(NUMBERS), plan)[0][1] == 0.36416111960929287
-    assert passes(DrawnStream(), plan)[0][1] == 0.30341994293220687
+    assert batches_of(Drawn(NUMBERS), plan)[0][1] == 0.36416111960929287
+    assert batches_of(DrawnStream(), plan)[0][1] == 0.30341994293220687
 
 
 @pytest.mark.parametrize("workers", [None, 2])
@@ -141,4 +141,4 @@ def test_set_epoch_reaches_the_data_wherever_it_is_read(kind, workers):
 
     data = Subset(Dated([0] * 3), range(3)) if kind is Rows else Dated([0] * 3)
     data = DataLoader(data, num_workers=workers) if workers else data
-    assert passes(data, Plan(3, epoch=7, training=True)) == [[7, 7, 7]]
+    assert batches_of(data, Plan(3, epoch=7, training=True)) == [[7, 7, 7]]

@@ -1,4 +1,4 @@
-"""Every kind of data gives each row to one rank, in passes that the world size does not change."""
+"""Every kind of data gives each row to one rank, in batches that the world size does not change."""
 
 import random
 import threading
@@ -58,8 +58,8 @@ WITH_WORKERS = {
 }
 
 
-def passes(data, plan, world_size=1, field=0):
-    """The rows of each pass, joined over the ranks."""
+def batches_of(data, plan, world_size=1, field=0):
+    """The rows of each batch, joined over the ranks."""
     ranks = [
         [
             np.asarray(batch.data[field]).tolist() if batch.rows else []
@@ -78,23 +78,23 @@ def flat(lists):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
-def test_each_row_once_at_any_world_size_and_from_any_pass(kind, seed):
+def test_each_row_once_at_any_world_size_and_from_any_batch(kind, seed):
     rng = np.random.default_rng(seed)
     rows, size, world_size = (int(n) for n in rng.integers(1, [200, 20, 6]))
     data, plan = KINDS[kind](np.arange(rows)), Plan(size, shuffle=True, seed=seed, training=True)
-    alone = passes(data, plan)
+    alone = batches_of(data, plan)
     assert sorted(flat(alone)) == list(range(rows))
     assert {len(rows) for rows in alone[:-1]} <= {size}
-    assert passes(data, plan, world_size) == alone
+    assert batches_of(data, plan, world_size) == alone
     done = int(rng.integers(len(alone) + 1))
-    assert passes(data, replace(plan, start=done * size), world_size) == alone[done:]
+    assert batches_of(data, replace(plan, start=done * size), world_size) == alone[done:]
 
 
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 def test_loader_workers_give_each_row_once_and_end_when_closed(kind):
     data, plan = WITH_WORKERS[kind](np.arange(301)), Plan(100, training=True)
     threads, children = set(threading.enumerate()), len(psutil.Process().children())
-    assert sorted(flat(passes(data, plan, world_size=2))) == list(range(301))
+    assert sorted(flat(batches_of(data, plan, world_size=2))) == list(range(301))
     batches = as_reader(data, Group()).batches(Plan(2))
     next(batches)
     batches.close()
@@ -117,8 +117,8 @@ def test_a_loader_keeps_its_collate_function_workers_and_drop_last():
 
     data = loader(np.arange(11), batch_size=3, drop_last=True, collate_fn=collate, num_workers=2)
     assert as_reader(data, Group()).batch_size == 3
-    assert flat(passes(data, Plan(3, training=True))) == list(range(0, 18, 2))
-    assert flat(passes(data, Plan(3), field=1)) == [0, 1, 0, 1]  # evaluation drops nothing
+    assert flat(batches_of(data, Plan(3, training=True))) == list(range(0, 18, 2))
+    assert flat(batches_of(data, Plan(3), field=1)) == [0, 1, 0, 1]  # evaluation drops nothing
 
 
 def test_a_batch_sampler_of_its_own_is_dealt_out_whole():
@@ -133,7 +133,7 @@ def test_a_batch_sampler_of_its_own_is_dealt_out_whole():
 
 def test_ready_made_batches_are_not_batched_again():
     data = DataLoader(plain.Rows(np.arange(12).reshape(4, 3)), batch_size=None)
-    assert passes(data, Plan(64), world_size=2) == [list(range(6)), list(range(6, 12))]
+    assert batches_of(data, Plan(64), world_size=2) == [list(range(6)), list(range(6, 12))]
 
 
 @pytest.mark.parametrize("workers", [None, 2])
@@ -145,11 +145,11 @@ def test_augmentation_depends_only_on_seed_epoch_and_row(draw, workers):
 
     dataset = Noisy(np.arange(12))
     data = DataLoader(dataset, num_workers=workers) if workers else dataset
-    noise = flat(passes(data, Plan(5)))
+    noise = flat(batches_of(data, Plan(5)))
     assert len(set(noise)) == 12
-    assert flat(passes(dataset, Plan(4), world_size=3)) == noise
-    assert not set(flat(passes(dataset, Plan(5, epoch=1)))) & set(noise)
-    assert not set(flat(passes(dataset, Plan(5, seed=1)))) & set(noise)
+    assert flat(batches_of(dataset, Plan(4), world_size=3)) == noise
+    assert not set(flat(batches_of(dataset, Plan(5, epoch=1)))) & set(noise)
+    assert not set(flat(batches_of(dataset, Plan(5, seed=1)))) & set(noise)
 
 
 def test_resuming_does_not_read_the_rows_before():
@@ -158,4 +158,4 @@ def test_resuming_does_not_read_the_rows_before():
             assert row >= 8
             return super().__getitem__(row)
 
-    assert passes(Tail(np.arange(10)), Plan(4, start=8)) == [[8, 9]]
+    assert batches_of(Tail(np.arange(10)), Plan(4, start=8)) == [[8, 9]]

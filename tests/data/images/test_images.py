@@ -10,7 +10,7 @@ from paddle.vision import transforms
 from PIL import Image
 
 from fleettrain.data import ImageFolder
-from fleettrain.data.images import image_crops
+from fleettrain.data.images import crops
 from fleettrain.data.plan import EMPTY, Plan
 from fleettrain.errors import ConfigError, DataError
 from tests.data.images.pictures import UNSCALED, epoch, picture, save
@@ -104,9 +104,9 @@ def test_small_images_are_shifted_a_little_and_mirrored_only_with_flip(tmp_path,
 def test_random_boxes_stay_inside_and_cover_the_standard_range():
     rng = np.random.default_rng(0)
     for height, width in rng.integers(1, 300, size=(500, 2)).tolist():
-        top, left, rows, columns = image_crops.random_box(height, width, rng)
+        top, left, rows, columns = crops.random_box(height, width, rng)
         assert 0 <= top < top + rows <= height and 0 <= left < left + columns <= width
-    _, _, rows, columns = np.array([image_crops.random_box(500, 500, rng) for _ in range(2000)]).T
+    _, _, rows, columns = np.array([crops.random_box(500, 500, rng) for _ in range(2000)]).T
     area, ratio = rows * columns / 500**2, rows / columns
     assert (area.min(), area.max()) == pytest.approx((0.08, 1), abs=0.03)
     assert (ratio.min(), ratio.max()) == pytest.approx((3 / 4, 4 / 3), abs=0.01)
@@ -114,7 +114,7 @@ def test_random_boxes_stay_inside_and_cover_the_standard_range():
 
 def test_a_transform_that_gives_bytes_is_resized_and_normalised(root):
     reader = ImageFolder(root, size=8, transform=lambda image: np.full_like(image, 51)[::-1])
-    expected = (0.2 - np.array(image_crops.IMAGENET_MEAN)) / image_crops.IMAGENET_STD
+    expected = (0.2 - np.array(crops.IMAGENET_MEAN)) / crops.IMAGENET_STD
     np.testing.assert_allclose(epoch(reader)[0][0, :, 3, 3], expected, rtol=1e-5)
 
 

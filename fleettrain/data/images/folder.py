@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
-from fleettrain.data.images.reader import Images
+from fleettrain.data.images.reader import ImageOptions, Images
 from fleettrain.errors import ConfigError, DataError, suggest
 from fleettrain.utils.log import say
 
@@ -23,8 +24,27 @@ _SPLITS = {"val", "valid", "validation", "test"}
 class ImageFolder(Images):
     """The images under `root`. Without sub-folders they have no labels, and serve for `predict`.
 
-    Classes are numbered in the order of `classes`, or else of their sorted names. See
-    docs/images.md for the other options.
+    A batch is float32 [rows, 3, size, size] and int64 labels. `paths` lists the files in the order
+    that `predict` returns them.
+
+    Args:
+        root: a folder with one sub-folder for each class.
+        size: the side of the square images in a batch, in pixels.
+        classes: the class names in the order of their numbers. Left out, they are numbered as in
+            the data that the model was trained on, or else by sorted name.
+        **options: any of the following.
+            augment: False trains on the evaluation crop.
+            flip: False never mirrors; use it for digits and text.
+            transform: a function in place of the standard crops. It takes uint8 RGB
+                [height, width, 3], and `rng` if it has such a parameter, and gives the like, or
+                floats [3, size, size].
+            mean, std: per channel, for RGB scaled to 0..1. ImageNet's by default.
+            skip_bad: decode every image now, and leave out those that fail.
+            threads: how many threads decode. By default this process's cores, up to 16.
+
+    Example:
+        train = ImageFolder("pets/train")
+        Trainer(ResNet50(train.num_classes)).fit(train, ImageFolder("pets/val"), epochs=5)
     """
 
     def __init__(
@@ -33,7 +53,7 @@ class ImageFolder(Images):
         size: int = 224,
         *,
         classes: Sequence[str] | None = None,
-        **options: Any,
+        **options: Unpack[ImageOptions],
     ) -> None:
         self.root = Path(root).expanduser().absolute()
         entries = _entries(str(self.root))
@@ -79,6 +99,7 @@ class ImageFolder(Images):
 
     @property
     def num_classes(self) -> int:
+        """How many outputs a classifier of these images needs."""
         return max(self._numbers.values(), default=-1) + 1
 
     def vocabulary(self) -> dict[str, Any]:

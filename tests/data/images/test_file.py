@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from fleettrain.data import ImageFolder
-from fleettrain.data.images import image_file
-from fleettrain.data.images.image_file import ImageFile
+from fleettrain.data.images import file as image_file
+from fleettrain.data.images.file import ImageFile
 from fleettrain.errors import DataError
 from tests.data.images.pictures import epoch, picture, save
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from fleettrain.data.files import BLANK, BOM, Paths, TextFile, find_files
-from fleettrain.data.images.reader import Images
+from fleettrain.data.images.reader import ImageOptions, Images
 from fleettrain.errors import DataError
 
 MAX_LINE_BYTES = 8192
@@ -30,8 +31,27 @@ _ROOT_PROBES = 1000
 class ImageList(Images):
     """The images of one or more list files. A list of bare paths serves for `predict`.
 
-    Relative paths start from `root`. Left out, that is the list's folder or the list's path
-    without its extension, whichever holds the images. See docs/images.md for the other options.
+    A batch is float32 [rows, 3, size, size] and the int64 labels as written. `paths` lists the
+    files in the order that `predict` returns them.
+
+    Args:
+        path: a file with one `path label` a line, or a glob or list of those, plain or gzipped.
+        root: where relative paths start. Left out, that is the list's folder or the list's path
+            without its extension, whichever holds the images.
+        size: the side of the square images in a batch, in pixels.
+        **options: any of the following.
+            augment: False trains on the evaluation crop.
+            flip: False never mirrors; use it for digits and text.
+            transform: a function in place of the standard crops. It takes uint8 RGB
+                [height, width, 3], and `rng` if it has such a parameter, and gives the like, or
+                floats [3, size, size].
+            mean, std: per channel, for RGB scaled to 0..1. ImageNet's by default.
+            skip_bad: decode every image now, and leave out those that fail.
+            threads: how many threads decode. By default this process's cores, up to 16.
+
+    Example:
+        train = ImageList("imagenet/train.txt")
+        Trainer(ResNet50(train.num_classes)).fit(train, ImageList("imagenet/val.txt"), epochs=90)
     """
 
     _listed = True
@@ -41,7 +61,7 @@ class ImageList(Images):
         path: Paths,
         root: str | os.PathLike[str] | None = None,
         size: int = 224,
-        **options: Any,
+        **options: Unpack[ImageOptions],
     ) -> None:
         paths: list[str] = []
         labels: list[int] = []

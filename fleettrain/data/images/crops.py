@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from fleettrain.data.images.image_file import Box
+from fleettrain.data.images.file import Box
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -54,6 +54,6 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
 def normalise(
     pixels: np.ndarray, mean: Sequence[float], std: Sequence[float], out: np.ndarray
 ) -> None:
-    """Write `(pixels / 255 - mean) / std` to `out`, channels first, in one pass over it."""
+    """Write `(pixels / 255 - mean) / std` to `out`, channels first, in one sweep."""
     for plane, centre, spread, target in zip(cv2.split(pixels), mean, std, out, strict=True):
         cv2.addWeighted(plane, 1 / (255 * spread), plane, 0, -centre / spread, target, cv2.CV_32F)
