@@ -22,13 +22,17 @@ class _Method(paddle.nn.Layer):
         super().__init__()
         self.model, self.is_step = model, is_step
 
-    def forward(self, args: Any, kwargs: Any) -> Any:  # to_static cannot take *args
+    def forward(self, args: Any, kwargs: Any, structure: str) -> Any:  # to_static takes no *args
+        # Paddle 2.6 reuses a trace for a dict with other keys, unless it has branched on them.
+        if structure == "":
+            return None
         return self.model.training_step(*args) if self.is_step else self.model(*args, **kwargs)
 
 
 def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    structure = repr(tree.map_leaves(lambda _: 0, (args, kwargs)))
     with working_super():
-        return method(*tree.map_leaves(for_executor, (args, kwargs)))
+        return method(*tree.map_leaves(for_executor, (args, kwargs)), structure)
 
 
 class Objective(paddle.nn.Layer):
