@@ -1,51 +1,46 @@
-"""Telling a slow rank from a dead one."""
+"""The ranks' signs of life, sent through the job's store."""
 
 import atexit
-import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from fleettrain.compat.store import Counters
+from fleettrain.distributed.liveness import TICK, Silence, Watchdog, peer_timeout
 from fleettrain.errors import PeerError
 from fleettrain.utils.log import say
 
-_TICK = 0.5  # seconds
-_GRACE = 10  # ticks for the main thread to raise, before the process is ended under it
-_NOTICE = 40  # ticks of silence until a rank is named, as gloo may abort this process after 30 s
-_LEFT = 1 << 40  # added to a rank's count when it exits
+_NOTICE = 20  # seconds of silence until a rank is named, as gloo may abort this process after 30
+_FAILED, _FINISHED = 1 << 40, 1 << 41  # added to a rank's count when it exits
 
 
-def peer_timeout(default: float = 40) -> float:
-    """Seconds of silence after which a peer counts as dead."""
-    return float(os.environ.get("FLEETTRAIN_PEER_TIMEOUT", default))
-
-
-def _notice(rank: int) -> None:
-    say(f"rank {rank} has been silent for {_NOTICE * _TICK:g} s")
+def failing() -> bool:
+    """In an exit handler: whether an exception has ended the script."""
+    return hasattr(sys, "last_value")
 
 
 class Heartbeat:
-    """Counts up in the job's store, and reads the others' counts while this rank waits for them.
-
-    Time is counted in ticks of our own threads, so a pause of this process blames nobody.
-    """
+    """Counts up in the job's store, and reads the others' counts while this rank waits for them."""
 
     def __init__(self, store: Counters, rank: int, size: int) -> None:
         self.failure: str | None = None
+        self.finished = False  # whether the lost rank has ended without an exception
         self._store, self._rank, self._size = store, rank, size
-        self._limit = peer_timeout() / _TICK
+        self._limit, self._silence = peer_timeout(), Silence[int]()
+        self._named: int | None = None
         self._depth = 0
         self._waited = 0  # ticks in the present wait
-        self._unanswered = 0  # ticks since the store last answered
         self._closed = threading.Event()
+        self._silence.heard(rank)
         self._beater = threading.Thread(target=self._beat, name="fleettrain-beat", daemon=True)
         self._beater.start()
-        threading.Thread(target=self._guard, name="fleettrain-guard", daemon=True).start()
+        self._watchdog = Watchdog(self._judge)
         atexit.register(self.close)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
+        """Surround code that may block on the other ranks."""
         self._depth += 1
         try:
             yield
@@ -53,51 +48,42 @@ class Heartbeat:
             self._depth -= 1
             self._waited = 0
 
+    def close(self) -> None:
+        """Tell the others that this rank has ended."""
+        self._closed.set()
+        self._watchdog.close()
+        self._beater.join(2)
+
     def _count(self, rank: int, amount: int = 0) -> int:
         return self._store.add(f"fleettrain/beats/{rank}", amount)
 
     def _beat(self) -> None:
-        counts, silence = [0] * self._size, [0] * self._size
-        with suppress(PeerError):  # the store is gone, which the guard reports
-            while not self._closed.wait(_TICK):
+        with suppress(PeerError):  # the store is gone, which shows as silence
+            while not self._closed.wait(TICK):
                 self._count(self._rank, 1)
-                self._unanswered = 0
-                if self._waited < 2:
-                    silence = [0] * self._size
-                    continue
                 for rank in range(self._size):
-                    count = self._count(rank)
-                    silence[rank] = silence[rank] + 1 if count == counts[rank] else 0
-                    counts[rank] = count
-                    if count >= _LEFT:
+                    count = self._count(rank) if self._waited > 1 else None
+                    self._silence.heard(rank, count)
+                    if count and count >= _FAILED and not self.failure:
+                        self.finished = count >= _FINISHED
                         self.failure = f"rank {rank} has ended, and this rank still needs it"
-                    elif silence[rank] > self._limit:
-                        self.failure = self._silent(rank)
-                    elif silence[rank] == _NOTICE:
-                        _notice(rank)
-            self._count(self._rank, _LEFT)
+            self._count(self._rank, _FAILED if failing() else _FINISHED)
 
-    def _silent(self, rank: int) -> str:
-        return (
-            f"rank {rank} has been silent for {peer_timeout():g} s: "
-            "it is dead or frozen, or the link to it is down"
-        )
+    def _silent(self, seconds: float) -> int | None:
+        if not (silent := self._silence.longer_than(seconds)) or not self._waited:
+            return None
+        # If this rank cannot even hear itself, it has lost the store, which rank 0 holds.
+        return 0 if self._rank in self._silence.longer_than(seconds / 2) else silent[0]
 
-    def _guard(self) -> None:
-        """End the process if it stays blocked on a lost peer, where no exception can reach it."""
-        stuck = 0
-        while not self._closed.wait(_TICK):
-            self._unanswered += 1
-            self._waited = self._waited + 1 if self._depth else 0
-            if self._unanswered > self._limit and self._waited:
-                self.failure = self._silent(0)
-            elif self._unanswered == _NOTICE and self._waited:
-                _notice(0)
-            stuck = stuck + 1 if self.failure and self._waited else 0
-            if stuck > _GRACE:
-                say(f"PeerError: {self.failure}")
-                os._exit(1)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._beater.join(2)
+    def _judge(self) -> str | None:
+        """Why the present wait cannot end, if so."""
+        self._waited = self._waited + 1 if self._depth else 0
+        before, self._named = self._named, self._silent(_NOTICE)
+        if self._named not in (None, before):
+            say(f"rank {self._named} has been silent for {_NOTICE} s")
+        if not self.failure and (rank := self._silent(self._limit)) is not None:
+            self.failure = (
+                f"rank {rank} has been silent for {self._limit:g} s: "
+                "it is dead or frozen, or the link to it is down"
+            )
+        return self.failure if self._waited else None
