@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 _NEEDED = ("PATH", "HOME", "LANG", "LC_", "LD_", "DYLD_", "PYTHON")
 
@@ -56,3 +57,13 @@ def environment(processes: int) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name.startswith(_NEEDED)}
     # It fails with more processes than devices, so it is shown one that is no card for each.
     return env | {"CUDA_VISIBLE_DEVICES": ",".join(["-1"] * processes), "CUSTOM_DEVICE_ROOT": ""}
+
+
+def protect_logs() -> None:
+    """Under fleetrun, make private the files to which it has copied the environment."""
+    if not (folder := os.environ.get("PADDLE_LOG_DIR")):
+        return
+    for pattern in ("envlog.*", "backup_env.*.json", "*.??????.log"):  # the last is job.pod.log
+        for path in Path(folder).glob(pattern):
+            with suppress(OSError):  # another user's
+                path.chmod(0o600)

@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from fleettrain.errors import ConfigError
+from fleettrain.utils.redact import HIDDEN
 
 TOKEN_VARIABLE = "FLEETTRAIN_TOKEN"
 
 
 def token_path() -> Path:
+    """The file that holds the user's private token."""
     return Path.home() / ".fleettrain" / "token"
 
 
@@ -29,7 +31,7 @@ def job_token() -> str:
     except (OSError, RuntimeError) as error:
         raise ConfigError(
             f"Cannot keep the job's secret in the home folder ({error}). "
-            f"Set {TOKEN_VARIABLE} to the same random text in every process."
+            f"Set HOME to a private folder, or {TOKEN_VARIABLE} to the same random text everywhere."
         ) from error
 
 
@@ -45,6 +47,10 @@ def _create(path: Path) -> None:
 
 
 def _checked(token: str, source: str) -> str:
+    if token == HIDDEN:
+        raise ConfigError(
+            f"{source} holds the placeholder of a dry run. Submit the job without --dry-run."
+        )
     # The token travels as gRPC metadata, which allows nothing else.
     if not (0 < len(token) <= 1024 and token.isascii() and token.isprintable()):
         raise ConfigError(f"{source} must hold 1 to 1024 printable ASCII characters.")
