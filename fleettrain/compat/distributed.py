@@ -1,19 +1,15 @@
-"""Starting Paddle's collectives from a role, whichever launcher gave it."""
+"""Starting Paddle's collectives in the same way under any launcher."""
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
-import psutil
 
 from fleettrain.compat.store import open_store
 from fleettrain.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fleettrain.distributed.role import Role
 
 _BACKENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 
@@ -45,70 +41,65 @@ def _patient_threads() -> Iterator[None]:
         yield
 
 
-def own_address(role: "Role", peer: tuple[str, int]) -> str:
-    """This host's IPv4 address, as the job's other hosts can reach it."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect(peer)  # only looks up the route; nothing is sent
-        own = probe.getsockname()[0]
-    by_name = str(role.master).split(":")[0].split(".")[0] == socket.gethostname().split(".")[0]
-    if own.startswith("127.") and by_name and role.local_size < role.world_size:
-        # Debian resolves a host's own name to loopback, so take the default route's address.
-        with open("/proc/net/route") as routes:
-            default = [row[0] for row in map(str.split, routes) if row[1] == "00000000"]
-        return next((address for address, name in _interfaces().items() if name in default), own)
-    return own
-
-
-def _interfaces() -> dict[str, str]:
-    return {
-        found.address: name
-        for name, addresses in psutil.net_if_addrs().items()
-        for found in addresses
-        if found.family == socket.AF_INET
-    }
-
-
-def start_store(role: "Role", master: tuple[str, int]) -> None:
-    """Start the job's store, or connect to it. Told of one rank only, it waits for no other."""
+def start_store(rank: int, master: tuple[str, int]) -> bool:
+    """Start the job's store, or connect to it. False if rank 0 finds the port taken."""
     values = {
-        "PADDLE_TRAINER_ID": str(role.rank),
-        "PADDLE_TRAINERS_NUM": "1",
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": "1",  # told of one rank only, it waits for no other
         "PADDLE_MASTER": "{}:{}".format(*master),
     }
-    with _variables(values), _patient_threads():
-        open_store(hosts=role.rank == 0)
+    with socket.socket(socket.AF_UNIX) as claim:
+        # Paddle 3 aborts the process if the port is taken. The claim settles a race for it.
+        if rank == 0 and not paddle.distributed.is_initialized():
+            try:
+                claim.bind(f"\0fleettrain-store-{master[1]}")
+                with socket.socket() as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(("", master[1]))
+            except OSError:
+                return False
+        with _variables(values), _patient_threads():
+            open_store(hosts=rank == 0)
+    return True
 
 
-def start_collectives(role: "Role", master: tuple[str, int], device: str) -> Any:
+def start_collectives(
+    rank: int,
+    endpoints: Sequence[str],
+    master: tuple[str, int],
+    device: str,
+    interface: str | None,
+    one_host: bool,
+) -> Any:
     """Join Paddle's default group on `device`, and return the group that runs on the host.
 
     Paddle reads the job from its own variables alone, and without `PADDLE_DISTRI_BACKEND` it does
-    not start on a CPU.
+    not start on a CPU. Across hosts, a network `interface` that the user names wins.
     """
-    host, port = master
-    own = own_address(role, master)
     kind, _, index = device.partition(":")
-    endpoints = role.workers or [f"{own}:{port + rank}" for rank in range(role.world_size)]
     values = {
-        "PADDLE_TRAINER_ID": str(role.rank),
-        "PADDLE_TRAINERS_NUM": str(role.world_size),
-        "PADDLE_MASTER": f"{host}:{port}",
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": str(len(endpoints)),
+        "PADDLE_MASTER": "{}:{}".format(*master),
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-        "PADDLE_CURRENT_ENDPOINT": endpoints[role.rank],
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
         "PADDLE_DISTRI_BACKEND": _BACKENDS.get(kind) or os.getenv("PADDLE_DISTRI_BACKEND", "xccl"),
     }
     if index:
         values[f"FLAGS_selected_{kind}s"] = index
     # Left alone, gloo offers the address of the host's name, which is often a loopback address.
-    if (interface := _interfaces().get(own)) and "GLOO_SOCKET_IFNAME" not in os.environ:
+    if interface and (one_host or "GLOO_SOCKET_IFNAME" not in os.environ):
         values["GLOO_SOCKET_IFNAME"] = interface
+    if interface and one_host and kind == "gpu":
+        os.environ["NCCL_SOCKET_IFNAME"] = interface  # for good: NCCL starts at its first use
     with _variables(values), _patient_threads():
         if not paddle.distributed.is_initialized():
             paddle.distributed.init_parallel_env()
-        if paddle.distributed.get_world_size() != role.world_size:
+        if paddle.distributed.get_world_size() != len(endpoints):
             raise ConfigError(
                 f"Paddle's collectives were started for {paddle.distributed.get_world_size()} "
-                f"ranks, but {role.source} give {role.world_size}"
+                f"ranks, but the launcher's variables give {len(endpoints)}. Leave starting them "
+                "to the Trainer."
             )
         # A process can have only one gloo group: a second one reads the first one's addresses.
         on_gloo = paddle.distributed.get_backend().lower() == "gloo"

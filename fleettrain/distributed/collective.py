@@ -1,8 +1,7 @@
 """A group on Paddle's collectives."""
 
-import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from fleettrain.compat.store import Counters
 from fleettrain.compat.tensors import wrap
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.heartbeat import Heartbeat
-from fleettrain.distributed.joining import await_ranks, resolve
-from fleettrain.distributed.network import on_one_host
+from fleettrain.distributed.joining import await_ranks, every_rank, resolve
+from fleettrain.distributed.meetings import Meetings
+from fleettrain.distributed.network import interfaces, own_address
 from fleettrain.distributed.role import Role
-from fleettrain.errors import PeerError
+from fleettrain.errors import ConfigError, PeerError
 from fleettrain.utils import tree
 
 
@@ -26,12 +26,29 @@ class CollectiveGroup(Group):
     def __init__(self, role: Role, device: str) -> None:
         self.rank, self.size = role.rank, role.world_size
         master = resolve(str(role.master))
-        self._store = await_ranks(role, master)
-        self._gloo = start_collectives(role, master, device)
+        store, self.one_host = await_ranks(role, master)
+        own = "127.0.0.1" if self.one_host else own_address(role, master)
+        endpoints = role.workers or [f"{own}:{master[1] + rank}" for rank in range(self.size)]
+        self._gloo = start_collectives(
+            self.rank, endpoints, master, device, interfaces().get(own), self.one_host
+        )
         self._heartbeat = Heartbeat(Counters(master), self.rank, self.size)
-        self.one_host = on_one_host(role)
-        self._meetings = 0
-        self._added = [0, 0]  # this rank's present part of each counter
+        self._meetings = Meetings(store, self._heartbeat, self.size)
+        self._inside = ""  # the calls that are under way, as in " in evaluate() in fit()"
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        outside = self._inside
+        try:
+            self._sum(f"calls {name}(){outside}", [0.0])
+        except PeerError as error:
+            kind = ConfigError if self._heartbeat.finished else PeerError
+            raise kind(f"{error}. {every_rank(name)}") from None
+        self._inside = f" in {name}(){outside}"
+        try:
+            yield
+        finally:
+            self._inside = outside
 
     def watched(self) -> AbstractContextManager[None]:
         return self._heartbeat.waiting()
@@ -40,64 +57,65 @@ class CollectiveGroup(Group):
         self._heartbeat.close()
 
     def count(self, number: int, *flags: bool) -> list[int]:
-        """Wait for every rank, however long, at a counter in the store: gloo gives up after 30 s.
-
-        The counter's lowest digit, in base `size + 1`, goes from 0 to `size` as the ranks arrive,
-        and back at its next use. The higher digits hold the sums. Two counters take turns, so that
-        a quick rank cannot change one before a slow rank has read it.
-        """
-        turn, rising = self._meetings % 2, self._meetings % 4 < 2
-        self._meetings += 1
         base, own = self.size + 1, int(number)
-        for digit in (*flags, rising):
-            own = own * base + bool(digit)
-        change, self._added[turn] = own - self._added[turn], own
-        with self.watched():
-            total = self._meet(f"fleettrain/meetings/{turn}", change, self.size * rising)
-        digits = [total // base**place % base for place in range(len(flags), 0, -1)]
-        return [total // base ** (len(flags) + 1), *digits]
+        for flag in flags:
+            own = own * base + bool(flag)
+        total = self._meet(f"is at a count with {len(flags)} flags{self._inside}", own)
+        digits = [total // base**place % base for place in reversed(range(len(flags)))]
+        return [total // base ** len(flags), *digits]
 
-    def _meet(self, counter: str, change: int, complete: int) -> int:
-        began, failure = time.monotonic(), None
-        total = self._store.add(counter, change)
-        while total % (self.size + 1) != complete:
-            if failure:
-                raise PeerError(failure)
-            time.sleep(min((time.monotonic() - began) / 50, 0.05))
-            failure = self._heartbeat.failure
-            total = self._store.add(counter, 0)
+    def barrier(self) -> None:
+        self._sum(f"is at a barrier{self._inside}", [0.0])
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._sum(f"is at a sum of {len(values)} values{self._inside}", values)
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._gather(f"is at a gather{self._inside}", value)
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        purpose = f"is at a broadcast from rank {source}{self._inside}"
+        message = tree.pack(value) if self.rank == source else b""
+        message = self._send(purpose, message, int(self._sum(purpose, [len(message)])[0]), source)
+        return value if self.rank == source else tree.unpack(message)
+
+    def _meet(self, purpose: str, number: int = 0) -> int:
+        if (total := self._meetings.meet(purpose, number)) is None:
+            raise ConfigError(_mismatch(self._gather("compares purposes", purpose)))
         return total
 
-    def _run(self, collective: Any, *arguments: Any) -> None:
-        self.count(0)
+    def _run(self, purpose: str, collective: Callable[..., object], *arguments: Any) -> None:
+        self._meet(purpose)
         with self.watched():
             try:
                 collective(*arguments, group=self._gloo)
             except (RuntimeError, OSError) as error:
                 raise PeerError(f"another rank has ended, or a link is down: {error}") from error
 
-    def sum(self, values: Sequence[float]) -> list[float]:
+    def _sum(self, purpose: str, values: Sequence[float]) -> list[float]:
         totals = wrap(np.array(values, np.float64))
-        self._run(dist.all_reduce, totals)
+        self._run(purpose, dist.all_reduce, totals)
         return totals.numpy().tolist()
 
-    def gather(self, value: Any) -> list[Any]:
-        message = tree.pack(value)
-        sizes = self.sum([len(message) * (rank == self.rank) for rank in range(self.size)])
-        return [
-            tree.unpack(self._send(message, int(size), rank)) for rank, size in enumerate(sizes)
-        ]
+    def _gather(self, purpose: str, value: Any) -> list[Any]:
+        message, ranks = tree.pack(value), range(self.size)
+        sizes = self._sum(purpose, [len(message) * (rank == self.rank) for rank in ranks])
+        return [tree.unpack(self._send(purpose, message, int(sizes[r]), r)) for r in ranks]
 
-    def broadcast(self, value: Any, source: int = 0) -> Any:
-        message = tree.pack(value) if self.rank == source else b""
-        message = self._send(message, int(self.sum([len(message)])[0]), source)
-        return value if self.rank == source else tree.unpack(message)
-
-    def _send(self, message: bytes, size: int, source: int) -> bytes:
+    def _send(self, purpose: str, message: bytes, size: int, source: int) -> bytes:
         buffer = np.frombuffer(bytearray(message if self.rank == source else size), np.uint8)
         tensor = wrap(buffer)
-        self._run(dist.broadcast, tensor, source)
+        self._run(purpose, dist.broadcast, tensor, source)
         return message if self.rank == source else tensor.numpy().tobytes()
+
+
+def _mismatch(purposes: list[str]) -> str:
+    places = [f"rank {purposes.index(purpose)} {purpose}" for purpose in dict.fromkeys(purposes)]
+    return (
+        f"The ranks are in different calls: {', while '.join(places)}. Call each method of the "
+        "Trainer and of its group on every rank, in the same order. Keep `if is_main:` for your "
+        "own output."
+    )
 
 
 _joined: list[CollectiveGroup] = []

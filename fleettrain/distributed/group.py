@@ -8,8 +8,9 @@ from typing import Any
 class Group:
     """A group of one, and the interface of larger ones.
 
-    Every worker must make the same calls in the same order. A call waits as long as the others are
-    alive, and raises `PeerError` when one is not. Values are trees of arrays and plain values.
+    Every worker must make the same calls in the same order, or all raise `ConfigError`. A call
+    waits as long as the others are alive, and raises `PeerError` when one is not. Values are trees
+    of arrays and plain values.
     """
 
     rank = 0
@@ -37,6 +38,7 @@ class Group:
         return value
 
     def barrier(self) -> None:
+        """Wait until every worker is here."""
         self.sum([0.0])
 
     def call(self, name: str) -> AbstractContextManager[None]:

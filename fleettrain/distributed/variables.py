@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fleettrain.errors import ConfigError
 
+JOB_ID = "FLEETTRAIN_JOB_ID"  # equal in the processes of one job, and in no others
 _ADDRESS = re.compile(r"([A-Za-z0-9_][\w.-]*|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", re.ASCII)
 
 
