@@ -3,7 +3,7 @@
 import numpy as np
 from paddle import Tensor
 
-from fleettrain.compat.tensors import assign
+from fleettrain.compat.tensors import assign, blank
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -16,3 +16,12 @@ def replace(tensor: Tensor, value: np.ndarray) -> None:
     fresh = tensor.detach().clone()  # named, as `get_tensor` does not keep its owner alive
     assign(fresh, value)
     tensor.get_tensor()._share_data_with(fresh.get_tensor())
+
+
+def values_of(gradient: Tensor) -> Tensor:
+    """A dense tensor over the memory of `gradient`. A row-sparse one cannot be changed in place."""
+    if not gradient.is_selected_rows():
+        return gradient
+    values = blank()
+    values.get_tensor()._share_data_with(gradient.get_selected_rows().get_tensor())
+    return values

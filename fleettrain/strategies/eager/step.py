@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from fleettrain.compat.buffers import values_of
 from fleettrain.compat.tensors import all_finite
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
@@ -149,7 +150,7 @@ class EagerEngine(Engine):
             elif not (alone or totals.summed or math.isclose(totals.weight, expected)):
                 with paddle.no_grad():
                     for found in self.gradients():
-                        found.scale_(expected / totals.weight)
+                        values_of(found).scale_(expected / totals.weight)
         return self._step_loss(exchange.report(totals))
 
     def _search(self, batches: list[Batch], rows: int) -> paddle.Tensor:
