@@ -59,20 +59,22 @@ def checksum(row: Any) -> int:
     return total
 
 
-def signature(values: Iterable[Any]) -> Signature:
+def signature(values: Iterable[Any], limit: int = MAX_VALUES) -> Signature:
     """Stands for `values`, whatever their precision and wherever the files are that they name.
 
     Floats go into a weighted sum, as another machine or thread count rounds them otherwise.
+    Up to `limit` numbers of each array count.
     """
     exact, floats = 0, [np.empty(0)]
     for value in _values(list(values)):
         if isinstance(value, str | PurePath):
             value = file_digest(value, 8192) if os.path.isfile(value) else ascii(str(value))
-        array = np.asarray(value)
+        array = np.asarray(value).ravel()
+        array = array[:: (array.size - 1) // limit + 1 or 1]
         if array.dtype.kind == "f":
-            floats.append(array.ravel()[:MAX_VALUES])
+            floats.append(array)
         elif array.dtype.kind in "biu":
-            exact = zlib.crc32(array.ravel()[:MAX_VALUES].astype(np.int64).tobytes(), exact)
+            exact = zlib.crc32(array.astype(np.int64).tobytes(), exact)
         else:
             exact = zlib.crc32(
                 repr(value).encode() if array.dtype == object else array.tobytes(), exact
@@ -83,6 +85,11 @@ def signature(values: Iterable[Any]) -> Signature:
     weights = (places * places * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) / 2**23 - 1
     total, norm = (scaled * weights).sum(), np.square(scaled).sum() ** 0.5
     return {"crc": exact, "sum": float(total), "norm": float(norm)}
+
+
+def rows_signature(values: Iterable[Any]) -> Signature:
+    """The `signature` of one field in a few rows, each of which may be large."""
+    return signature(values, 16384)
 
 
 def array_signature(array: np.ndarray) -> Signature:

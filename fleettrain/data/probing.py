@@ -6,7 +6,7 @@ from typing import Any
 
 from fleettrain.core import seeding
 from fleettrain.data import reach
-from fleettrain.data.digests import signature
+from fleettrain.data.digests import rows_signature
 
 PROBED_ROWS = 32
 
@@ -39,7 +39,7 @@ def steady_fields(source: Any, read: Callable[[], list[Any]]) -> dict[str, Any]:
                 for row in read():
                     for name, value in named_fields(row):
                         fields[name].append(value)
-                readings.append({name: signature(values) for name, values in fields.items()})
+                readings.append({name: rows_signature(values) for name, values in fields.items()})
     except Exception:  # the run meets it again when it reaches that row, and reports it there
         return {}
     finally:

@@ -17,6 +17,7 @@ from fleettrain.data.identity import difference, identify
 from fleettrain.data.plan import Batch, Plan
 from fleettrain.distributed.group import Group
 from tests.data.images.pictures import picture, save
+from tests.data.samplers import Given
 from tests.plain import Rows, RowStream
 
 X, OTHER = np.random.default_rng(0).normal(size=(2, 200, 4)).astype("float32")
@@ -34,10 +35,10 @@ def differs(first, second):
 class Noisy(Rows):
     def __init__(self, x, draw):
         super().__init__(x, Y)
-        self.x, self.draw = x, draw
+        self.draw = draw
 
     def __getitem__(self, row):
-        return self.x[row] + self.draw(), Y[row]
+        return self.fields[0][row] + self.draw(), Y[row]
 
 
 class Shuffled(IterableDataset):
@@ -63,7 +64,7 @@ def changed(array, row):
 
 
 def fold(rows, **options):
-    return DataLoader(Rows(X, Y), batch_sampler=BatchSampler(sampler=rows, **options))
+    return DataLoader(Rows(X, Y), batch_sampler=BatchSampler(sampler=Given(rows), **options))
 
 
 def rarely(rng):

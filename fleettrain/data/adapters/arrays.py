@@ -7,7 +7,7 @@ import numpy as np
 
 from fleettrain.core.ragged import Ragged
 from fleettrain.data.adapters.collate import checked_ragged
-from fleettrain.data.digests import array_signature, signature, spread
+from fleettrain.data.digests import array_signature, rows_signature, spread
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.probing import PROBED_ROWS, named_fields
 from fleettrain.data.sampler import ShardSampler
@@ -72,7 +72,7 @@ class Arrays(Reader):
         for name, array in named_fields(self._fields):
             parts = [array] if isinstance(array, np.ndarray) else [array.ids, array.lengths]
             if isinstance(array, np.ndarray) and array.shape:  # as a Dataset of them would give it
-                found[name] = signature(array[row] for row in spread(self._length, PROBED_ROWS))
+                found[name] = rows_signature(array[r] for r in spread(self._length, PROBED_ROWS))
             found[f"the values of {name}"] = [array_signature(part) for part in parts]
         return found
 

@@ -8,7 +8,14 @@ import numpy as np
 import paddle
 from paddle.io import Dataset, IterableDataset, Subset
 
-from fleettrain.data.digests import MAX_VALUES, array_signature, files_signature, signature, spread
+from fleettrain.data.digests import (
+    MAX_VALUES,
+    array_signature,
+    files_signature,
+    rows_signature,
+    signature,
+    spread,
+)
 
 
 def _inner(dataset: Any) -> Iterator[tuple[str, Any]]:
@@ -36,7 +43,7 @@ def held(dataset: Any, everything: bool, path: str = "the dataset") -> dict[str,
     found = {}
     if isinstance(dataset, Subset):
         found[f"{path}.indices"] = array_signature(np.asarray(dataset.indices))
-    for name, value in getattr(dataset, "__dict__", {}).items() if everything else ():
+    for name, value in _attributes(dataset) if everything else ():
         stream = isinstance(dataset, IterableDataset)
         if summary := _unordered(value) if stream else _column(value, dataset):
             found.setdefault(f"{path}.{name}", summary)
@@ -45,20 +52,32 @@ def held(dataset: Any, everything: bool, path: str = "the dataset") -> dict[str,
     return found
 
 
+def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Each attribute, and the items of those that are a few columns."""
+    for name, value in {**vars(type(dataset)), **getattr(dataset, "__dict__", {})}.items():
+        yield name, value
+        if isinstance(value, tuple | dict) and len(value) <= 64:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}[{k!r}]", v) for k, v in items if isinstance(k, str | int))
+
+
 def _column(value: Any, dataset: Any) -> Any:
     """The signature of an attribute that has an entry for each row."""
-    if not isinstance(value, list | tuple | range) and not len(getattr(value, "shape", ())):
-        return None
-    if isinstance(value, paddle.Tensor) or hasattr(value, "iloc"):
+    if isinstance(value, paddle.Tensor) or hasattr(type(value), "iloc"):  # or of pandas
         value = np.asarray(value)
-    if not hasattr(dataset, "__len__") or not isinstance(value, list | tuple | range | np.ndarray):
+    if not (
+        value.ndim if isinstance(value, np.ndarray) else isinstance(value, list | tuple | range)
+    ):
         return None
-    if len(value) != len(dataset):
+    if getattr(type(dataset), "__len__", Dataset.__len__) is Dataset.__len__ or len(value) != len(
+        dataset
+    ):
         return None
     if isinstance(value, np.ndarray):
         return array_signature(value)
     entries = [value[row] for row in spread(len(value), 128)]
-    return None if any(entry is None for entry in entries) else signature(entries)  # None: a cache
+    # A None shows a cache that fills as the rows are read.
+    return None if any(entry is None for entry in entries) else rows_signature(entries)
 
 
 def _unordered(value: Any) -> Any:

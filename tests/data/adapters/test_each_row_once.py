@@ -16,6 +16,7 @@ from fleettrain.data.plan import Plan
 from fleettrain.errors import DataError
 from tests import jobs
 from tests.data.adapters.test_sharding import batches_of, flat
+from tests.data.samplers import Given
 from tests.plain import Rows
 from tests.test_three_ranks import Witness
 
@@ -101,7 +102,7 @@ def own_order():
 
 
 def sampled(rows):
-    return DataLoader(Rows(ALL), batch_sampler=BatchSampler(sampler=rows, batch_size=8))
+    return DataLoader(Rows(ALL), batch_sampler=BatchSampler(sampler=Given(rows), batch_size=8))
 
 
 def own_file():

@@ -14,6 +14,7 @@ from fleettrain.data.plan import Plan
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
 from tests.data.adapters.test_sharding import batches_of, flat
+from tests.data.samplers import Given
 from tests.plain import Rows, RowStream
 
 LENGTHS = np.random.default_rng(0).integers(3, size=(23, 2)) * (np.arange(23) > 4)[:, None]
@@ -90,7 +91,7 @@ def predicted(batch_sampler):
 
 def test_prediction_follows_a_fixed_sampler_and_else_the_dataset():
     fold = [9, 3, 3, 20, 1]
-    fixed = BatchSampler(sampler=fold, batch_size=2, drop_last=True)
+    fixed = BatchSampler(sampler=Given(fold), batch_size=2, drop_last=True)
     assert predicted(fixed) == fold
     assert flat(batches_of(DataLoader(Rows(NUMBERS), batch_sampler=fixed), Plan(4), 3)) == fold
     assert predicted([[9, 4], [7]]) == [9, 4, 7]
