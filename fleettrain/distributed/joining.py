@@ -171,7 +171,8 @@ def _sibling_has_ended(role: Role) -> bool:
             parent = psutil.Process(os.getppid())
             if parent.environ().get("PADDLE_CURRENT_ENDPOINT") != own:  # or it is a wrapper
                 living = [c for c in parent.children() if c.status() != psutil.STATUS_ZOMBIE]
-                return len(living) < role.local_size
+                # The shell is the one that cleans up after `fleettrain launch`.
+                return sum(child.name() != "sh" for child in living) < role.local_size
     return False
 
 

@@ -25,7 +25,9 @@ _STALE = [
 
 
 @dataclass(frozen=True)
-class Slot:
+class Task:
+    """One process of the job, and the number of its host."""
+
     kind: str
     rank: int
     node: int
@@ -58,30 +60,30 @@ def select_gpus(job: Job) -> list[str]:
     return [str(labels.index(gpu)) for gpu in job.gpus] or numbers
 
 
-def make_slots(job: Job, gpus: Sequence[str]) -> list[Slot]:
+def make_tasks(job: Job, gpus: Sequence[str]) -> list[Task]:
     """Every process of the job, workers first."""
     nodes = len(job.endpoints) or 1
     per_node = job.nproc_per_node or len(gpus) or 1
     workers = job.trainer_num or nodes * per_node
     if not job.server_num:
-        return [Slot("worker", rank, rank // per_node) for rank in range(workers)]
-    # Dealt out in turn: with as many hosts as processes, each has a host of its own.
-    return [Slot("worker", rank, rank % nodes) for rank in range(workers)] + [
-        Slot("server", rank, (workers + rank) % nodes) for rank in range(job.server_num)
+        return [Task("worker", rank, rank // per_node) for rank in range(workers)]
+    # Round robin: with as many hosts as processes, each has a host of its own.
+    return [Task("worker", rank, rank % nodes) for rank in range(workers)] + [
+        Task("server", rank, (workers + rank) % nodes) for rank in range(job.server_num)
     ]
 
 
-def assign_addresses(slots: Sequence[Slot], endpoints: Sequence[str]) -> list[str]:
-    """Where the workers meet, then the address of each slot."""
+def assign_addresses(tasks: Sequence[Task], endpoints: Sequence[str]) -> list[str]:
+    """Where the workers meet, then the address of each task."""
     if not endpoints:
         with ExitStack() as stack:
-            bound = [stack.enter_context(socket.socket()) for _ in range(len(slots) + 1)]
+            bound = [stack.enter_context(socket.socket()) for _ in range(len(tasks) + 1)]
             for holder in bound:
                 holder.bind(("127.0.0.1", 0))
             return [f"127.0.0.1:{holder.getsockname()[1]}" for holder in bound]
-    ports = [port_of(endpoint) for endpoint in endpoints]  # fleetrun's own
+    ports = [port_of(endpoint) for endpoint in endpoints]  # the launchers' own
     addresses = []
-    for node in [0, *(slot.node for slot in slots)]:
+    for node in [0, *(task.node for task in tasks)]:
         ports[node] += 1
         addresses.append(f"{host_of(endpoints[node])}:{ports[node]}")
     used = [(canonical_host(address), port_of(address)) for address in [*endpoints, *addresses]]
@@ -94,30 +96,30 @@ def assign_addresses(slots: Sequence[Slot], endpoints: Sequence[str]) -> list[st
 
 
 def role_variables(
-    slots: Sequence[Slot], addresses: Sequence[str], node: int, gpus: Sequence[str]
-) -> dict[Slot, dict[str, str]]:
+    tasks: Sequence[Task], addresses: Sequence[str], node: int, gpus: Sequence[str]
+) -> dict[Task, dict[str, str]]:
     """fleetrun's variables for each process on one host."""
-    address = dict(zip(slots, addresses[1:], strict=True))
-    workers = [address[slot] for slot in slots if slot.kind == "worker"]
-    servers = [address[slot] for slot in slots if slot.kind == "server"]
-    local = [slot for slot in slots if slot.node == node]
+    address = dict(zip(tasks, addresses[1:], strict=True))
+    workers = [address[task] for task in tasks if task.kind == "worker"]
+    servers = [address[task] for task in tasks if task.kind == "server"]
+    local = [task for task in tasks if task.node == node]
     variables = {}
-    for index, slot in enumerate(local):
-        own = variables[slot] = {
+    for index, task in enumerate(local):
+        own = variables[task] = {
             "PADDLE_TRAINERS_NUM": str(len(workers)),
             "PADDLE_TRAINER_ENDPOINTS": ",".join(workers),
             "PADDLE_LOCAL_SIZE": str(len(local)),
         }
-        if slot.kind == "worker":
-            own["PADDLE_TRAINER_ID"] = str(slot.rank)
+        if task.kind == "worker":
+            own["PADDLE_TRAINER_ID"] = str(task.rank)
             own["PADDLE_LOCAL_RANK"] = str(index)
-            own["PADDLE_CURRENT_ENDPOINT"] = address[slot]
+            own["PADDLE_CURRENT_ENDPOINT"] = address[task]
             if gpus:
                 own["FLAGS_selected_gpus"] = gpus[index % len(gpus)]
         if servers:
-            own["TRAINING_ROLE"] = "TRAINER" if slot.kind == "worker" else "PSERVER"
+            own["TRAINING_ROLE"] = "TRAINER" if task.kind == "worker" else "PSERVER"
             own["PADDLE_PSERVERS_IP_PORT_LIST"] = ",".join(servers)
-            own["POD_IP"], own["PADDLE_PORT"] = address[slot].split(":")
+            own["POD_IP"], own["PADDLE_PORT"] = address[task].split(":")
         else:
             own["PADDLE_MASTER"] = addresses[0]
     return variables

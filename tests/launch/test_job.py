@@ -95,12 +95,12 @@ def test_cards_are_numbered_among_the_visible_ones(monkeypatch):
 
 
 def test_a_replaced_pod_waits_until_its_name_gives_its_own_address(monkeypatch):
-    names = {"job-0.job": "192.0.2.1", "job-1.job": "127.0.0.2"}  # the first is only ever bound
-    monkeypatch.setattr("socket.gethostbyname", names.get)
+    names = {"job-0.job": "192.0.2.1", "job-1.job": "127.0.0.2"}  # neither is dialled
+    monkeypatch.setattr("socket.gethostbyname", lambda name: names.get(name, name))
     hosts = Hosts([f"{name}:6170" for name in names], 0, "plan")
-    assert not hosts.locate() and "job-0.job to be an address of this host" in hosts.missing()
+    assert not hosts.locate() and "job-0.job to be an address of this host" in hosts.missing
     names["job-0.job"] = "127.0.0.1"
-    assert hosts.locate() and hosts.master.address == "127.0.0.1:6170"
+    assert hosts.locate() and hosts.endpoints == [f"{name}:6170" for name in names]
 
 
 def test_every_layout_gives_each_role_once():
@@ -110,11 +110,11 @@ def test_every_layout_gives_each_role_once():
         workers = rng.randint(hosts, 6) if servers else hosts * 2
         counts = {"server_num": servers, "trainer_num": workers} if servers else {}
         job = make_job(counts | {"endpoints": [f"h{n}:6170" for n in range(hosts)]}, ["a"], "job")
-        slots = layout.make_slots(job, ["0", "1"])
-        addresses = layout.assign_addresses(slots, job.endpoints)
+        tasks = layout.make_tasks(job, ["0", "1"])
+        addresses = layout.assign_addresses(tasks, job.endpoints)
         seen = []
         for node in range(hosts):
-            local = layout.role_variables(slots, addresses, node, ["0", "1"]).values()
+            local = layout.role_variables(tasks, addresses, node, ["0", "1"]).values()
             for variables in local:
                 role = detect_role(variables)
                 seen.append((role.kind, role.rank))

@@ -73,9 +73,6 @@ def test_roles_and_arguments_reach_the_script(script, tmp_path):
         Path(me).write_text(json.dumps([sys.argv[1:], role.local_rank, role.local_size]))
         print("hello from", me, os.environ["OMP_NUM_THREADS"])
         ready()
-        assert list(Path().glob("fleettrain-*/envlog.0")), "fleetrun did not start this"
-        for log in Path().glob("fleettrain-*/*"):
-            assert log.is_socket() or "hush" not in log.read_text()
     """)
     outer = {"OMP_NUM_THREADS": "3", "PADDLE_TRAINING_ROLE": "PSERVER", "PADDLE_NNODES": "2"}
     outer |= {"FLEETTRAIN_TOKEN": "hush", "TMPDIR": str(tmp_path)}
@@ -224,19 +221,18 @@ def test_hosts_with_different_options_are_refused(script):
         assert code == 2 and "another number of processes" in output
 
 
-def test_a_launcher_that_is_killed_while_it_waits_leaves_no_fleetrun(script, tmp_path):
-    arguments, variables = two_hosts("--nproc_per_node=1", script(""))
-    with jobs.started(arguments, variables[:1], tmp_path) as (launcher,):
-        (fleetrun,) = until(psutil.Process(launcher.popen.pid).children)
-        until(lambda: any(c.status == psutil.CONN_LISTEN for c in fleetrun.net_connections()))
-    try:
-        until(lambda: not alive(fleetrun.pid), timeout=30)
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            fleetrun.kill()
+def test_a_launcher_of_another_job_is_refused_and_does_no_harm(script, tmp_path):
+    arguments, variables = two_hosts("--nproc_per_node=1", script("ready()"))
+    (tmp_path / "other.py").touch()
+    with jobs.started(arguments, variables[:1], tmp_path) as first:
+        until(psutil.Process(first[0].popen.pid).net_connections)
+        for code, output in jobs.run([*arguments[:-1], "other.py"], variables, tmp_path, 60, False):
+            assert code == 2 and "another job" in output
+        jobs.run(arguments, variables[1:], tmp_path, timeout=60)
+        jobs.wait(first)
 
 
 def test_a_missing_host_is_named(script):
     arguments, variables = two_hosts("--join_timeout=1", "--nproc_per_node=1", script(""))
     ((code, output),) = jobs.run(arguments, variables[1:], check=False)
-    assert code == 1 and "waiting for fleetrun to answer on localhost:" in output
+    assert code == 1 and "waiting for the launcher on localhost:" in output

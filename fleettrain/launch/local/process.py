@@ -1,11 +1,10 @@
 """One worker or server, as the launcher sees it: its output, signals and end."""
 
 import fcntl
-import json
 import os
 import re
 import signal
-import socket
+import subprocess
 import sys
 import termios
 import threading
@@ -15,8 +14,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from io import BufferedReader
 
-from fleettrain.launch.exit_status import STOP_CODES, ExitStatus
-from fleettrain.launch.layout import Slot
+from fleettrain.launch.exit_status import ExitStatus
+from fleettrain.launch.layout import Task
 
 TRACEBACK = "Traceback (most recent call last):"
 _GAVE_UP = "fleettrain: PeerError"  # said without a traceback by a process that cannot raise
@@ -32,35 +31,30 @@ def _terminal_like_ours() -> tuple[int, int]:
     return reader, writer
 
 
-def _bytes_as_text(text: str) -> str:
-    return os.fsencode(text).decode("latin-1")
-
-
 class Process:
     """The host's first process keeps the terminal; the others' lines get a label."""
 
-    def __init__(self, slot: Slot, keeper: socket.socket, first: bool) -> None:
-        self.slot = slot
+    def __init__(
+        self, task: Task, command: Sequence[str], env: Mapping[str, str], first: bool
+    ) -> None:
+        self.task = task
         self.code: int | None = None
         self.ended_at = float("inf")
         self.signalled = False
-        self.threads: list[threading.Thread] = []
-        self._keeper = keeper
-        self._label = b"" if first else f"[{slot}] ".encode()
+        self._label = b"" if first else f"[{task}] ".encode()
         self._tail = b""
-
-    def start(self, command: Sequence[str], env: Mapping[str, str], hold: bool) -> None:
-        """Start the script. With `hold`, fleetrun does not learn of its end, and so stays up."""
-        pipes = {2: _terminal_like_ours() if os.isatty(2) and not self._label else os.pipe()}
-        if self._label:
+        pipes = {2: _terminal_like_ours() if os.isatty(2) and first else os.pipe()}
+        if not first:
             pipes[1] = os.pipe()
-        with open(os.devnull) as nothing:
-            streams = [nothing.fileno(), pipes[1][1]] if self._label else [0, 1]
-            socket.send_fds(self._keeper, [b"."], [*streams, pipes[2][1]])
-        parts = [_bytes_as_text(part) for part in [sys.executable, "-u", "--", *command]]
-        variables = {_bytes_as_text(name): _bytes_as_text(value) for name, value in env.items()}
-        self._keeper.sendall(json.dumps([parts, variables]).encode() + b"\n")
-        self.threads.append(threading.Thread(target=self._wait, args=(hold,), daemon=True))
+        self.popen = subprocess.Popen(
+            [sys.executable, "-u", "--", *command],
+            env=env,
+            stdin=None if first else subprocess.DEVNULL,
+            stdout=None if first else pipes[1][1],
+            stderr=pipes[2][1],
+            start_new_session=True,  # Ctrl-C is for us to pass on
+        )
+        self.threads = [threading.Thread(target=self._wait, daemon=True)]
         for target, (reader, writer) in pipes.items():
             os.close(writer)
             arguments = os.fdopen(reader, "rb"), target
@@ -69,21 +63,14 @@ class Process:
             thread.start()
 
     def send(self, number: int) -> None:
+        """Send a signal, unless the process has ended."""
         if self.code is None:
             self.signalled = True
-            with suppress(OSError):
-                self._keeper.sendall(f"{number:d}\n".encode())
+            self.popen.send_signal(number)
 
-    def _wait(self, hold: bool) -> None:
-        code, signals = -signal.SIGKILL, 1  # if the keeper itself is ended
-        with suppress(OSError, ValueError), self._keeper.makefile("rb") as reports:
-            code, signals = map(int, reports.readline().split())
-        self.signalled |= signals > 0
+    def _wait(self) -> None:
+        code = self.popen.wait()
         self.ended_at, self.code = time.monotonic(), code
-        # Once fleetrun sees a failure it gives the others three seconds, too few for a save.
-        if not (hold or self.signalled or code in STOP_CODES):
-            with suppress(OSError):
-                self._keeper.shutdown(socket.SHUT_WR)
 
     def _relay(self, source: BufferedReader, target: int) -> None:
         read = source.readline if self._label else source.read1
@@ -95,15 +82,16 @@ class Process:
                 with suppress(OSError), open(target, "wb", closefd=False) as output:
                     output.write(self._label + data)
 
-    def outcome(self) -> ExitStatus:
+    def status(self) -> ExitStatus:
+        """How the process ended, with its last traceback."""
         code = self.code or 0
-        reason = f"{self.slot} exited with code {code}"
+        reason = f"{self.task} exited with code {code}"
         if code < 0 and self.signalled:  # that signal was the end of it, not the cause
-            code, reason = 1, f"{self.slot} failed"
+            code, reason = 1, f"{self.task} failed"
         elif code == -signal.SIGKILL:
-            return ExitStatus(128 - code, f"{self.slot} was killed, perhaps for lack of memory")
+            return ExitStatus(128 - code, f"{self.task} was killed, perhaps for lack of memory")
         elif code < 0:
-            reason = f"{self.slot} was ended by signal {-code} ({signal.strsignal(-code)})"
+            reason = f"{self.task} was ended by signal {-code} ({signal.strsignal(-code)})"
         text = self._tail.decode(errors="replace")
         last_lines = "\n".join(text.splitlines()[-20:])
         details = _last_traceback(text) or last_lines[max(last_lines.rfind(_GAVE_UP), 0) :]

@@ -1,89 +1,48 @@
-"""The processes of one host, started through Paddle's fleetrun."""
+"""The processes of one host."""
 
 import ctypes
+import os
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
 
-from fleettrain.compat import fleetrun
 from fleettrain.launch.exit_status import ExitStatus
-from fleettrain.launch.layout import Slot
+from fleettrain.launch.layout import Task
 from fleettrain.launch.local.process import TRACEBACK, Process
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def _end_with_parent() -> None:
-    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+_SET_CHILD_SUBREAPER = 36
+# Reads process groups until its input ends, as it does if the launcher is killed, and kills them.
+_CLEANER = ["/bin/sh", "-c", 'all=; while read -r one; do all="$all -$one"; done; kill -9 $all']
 
 
 class Processes:
     """One attempt on this host. Closing it ends the processes and all that they started."""
 
-    def __init__(self, count: int, master: fleetrun.Master | None) -> None:
+    def __init__(self) -> None:
         self.all: list[Process] = []
-        self.attempt_id = ""  # the same on every host
-        self._count, self._master = count, master
-        self._keepers: list[socket.socket] = []
         self._not_ours = set(psutil.Process().children(recursive=True))
-        _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans become our children, so none can hide
-        self._stack = ExitStack()
-        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="fleettrain-"))
-        self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(f"{folder}/socket")
-        self._listener.listen(count)
-        self._listener.settimeout(0.1)
-        keeper = str(Path(__file__).with_name("keeper.py"))
-        command = [sys.executable, "-I", "-S", keeper, f"{folder}/socket"]
-        if count > 1 or master:  # a lone process needs no launcher
-            command = fleetrun.command(count, folder, master) + command
-        self._log = Path(folder, "fleetrun.log")
-        with self._log.open("w") as log:
-            self._fleetrun = subprocess.Popen(
-                command,
-                env=fleetrun.environment(count),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C is for us to pass on
-                # It would wait for the other hosts, and hold the port, long after we were killed.
-                preexec_fn=_end_with_parent if master else None,
-            )
-
-    def ready(self) -> ExitStatus | None:
-        """Success once fleetrun has met the other hosts and started a keeper for each process."""
-        with suppress(TimeoutError):
-            while len(self._keepers) < self._count:
-                self._keepers.append(self._stack.enter_context(self._listener.accept()[0]))
-                with self._keepers[-1].makefile() as greeting:
-                    self.attempt_id = greeting.readline().strip()
-            return ExitStatus()
-        if self._fleetrun.poll() is None:
-            return None
-        return ExitStatus(
-            1, "fleetrun failed", self._log.read_text(errors="replace")[-2000:].strip()
+        if sys.platform == "linux":  # orphans become our children, so none can hide
+            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        groups, self._groups = os.pipe()
+        self._cleaner = subprocess.Popen(
+            _CLEANER, stdin=groups, stderr=subprocess.DEVNULL, start_new_session=True
         )
+        os.close(groups)
 
-    def start(self, command: Sequence[str], environments: Mapping[Slot, Mapping[str, str]]) -> None:
-        for keeper, (slot, env) in zip(self._keepers, environments.items(), strict=True):
-            self.all.append(Process(slot, keeper, first=not self.all))
-            self.all[-1].start(command, env, hold=self._master is not None)
+    def start(self, command: Sequence[str], environments: Mapping[Task, Mapping[str, str]]) -> None:
+        """Run the script once in each of the environments."""
+        for task, env in environments.items():
+            self.all.append(Process(task, command, env, first=not self.all))
+            with suppress(BrokenPipeError):  # a scheduler's signal has ended the shell
+                os.write(self._groups, b"%d\n" % self.all[-1].popen.pid)
 
     @property
     def workers(self) -> list[Process]:
-        return [process for process in self.all if process.slot.kind == "worker"]
+        return [process for process in self.all if process.task.kind == "worker"]
 
     def poll(self) -> ExitStatus | None:
         """A failure as soon as there is one, and success once all have ended."""
@@ -98,14 +57,17 @@ class Processes:
         return _first(
             process
             for process in self.all
-            if process.code and (not process.signalled or TRACEBACK in process.outcome().details)
+            if process.code and (not process.signalled or TRACEBACK in process.status().details)
         )
 
     def close(self) -> None:
         for process in self.all:
             process.send(signal.SIGKILL)
-        self._fleetrun.kill()
-        self._fleetrun.wait()
+        for process in self.all:
+            process.threads[0].join(timeout=5)  # or psutil might take its exit code
+        self._cleaner.kill()
+        self._cleaner.wait()
+        os.close(self._groups)
         while left := set(psutil.Process().children(recursive=True)) - self._not_ours:
             for stray in left:
                 with suppress(psutil.Error):
@@ -115,9 +77,8 @@ class Processes:
         for process in self.all:
             for thread in process.threads:
                 thread.join(timeout=5)
-        self._stack.close()
 
 
 def _first(failed: Iterable[Process]) -> ExitStatus | None:
-    ranked = sorted(failed, key=lambda p: (p.outcome().secondary, p.signalled, p.ended_at))
-    return ranked[0].outcome() if ranked else None
+    ranked = sorted(failed, key=lambda p: (p.status().secondary, p.signalled, p.ended_at))
+    return ranked[0].status() if ranked else None
