@@ -3,10 +3,13 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
+from fleettrain.compat.fleetrun import protect_logs
 from fleettrain.utils.lazy import lazy_exports
 
 __version__ = "0.2.0"
 __all__ = ["Callback", "State", "Trainer", "parse_train_configs"]
+
+protect_logs()  # at once, as the script may fail before it makes a Trainer
 
 if importlib.util.find_spec("paddle") is None:
     raise ImportError(

@@ -21,6 +21,7 @@ from fleettrain.data.adapters.adapt import as_reader
 from fleettrain.data.identity import check_ranks
 from fleettrain.data.plan import Reader
 from fleettrain.distributed.environment import detect_role
+from fleettrain.distributed.joining import expect, first_call
 from fleettrain.errors import ConfigError, check_counts
 from fleettrain.strategies.options import Strategy
 from fleettrain.trainer import defaults, saving
@@ -104,7 +105,7 @@ class Trainer:
 
         # Every BatchNorm layer says this, and there is nothing for a user to do about it.
         warnings.filterwarnings("ignore", "When training, we now always track global mean")
-        role = detect_role()
+        expect(role := detect_role())
         objective = Objective(model, loss, compile, labels)
         device = use_device(device, role, objective)
         if device == "cpu":
@@ -230,7 +231,8 @@ class Trainer:
     def _call(self, name: str) -> Iterator[Run]:
         paddle.set_device(self.state.device)
         if not self._started:
-            self._run.engine.start()
+            with first_call(name):
+                self._run.engine.start()
             self._started = True
         with self.state.group.call(name), seeding.generators_kept():
             if name != "fit":
