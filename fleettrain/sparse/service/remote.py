@@ -115,13 +115,15 @@ class RemoteTable(SharedRowStore):
             return [], {0: whole}
         owners = kernels.shard_of(np.ascontiguousarray(ids), self.client.size)
         parts = [np.flatnonzero(owners == server) for server in range(self.client.size)]
-        return parts, {i: tuple(_cut(each, part) for each in whole) for i, part in enumerate(parts)}
+        return parts, {i: _cut(whole, part) for i, part in enumerate(parts)}
 
 
-def _cut(argument: Any, part: np.ndarray) -> Any:
-    if isinstance(argument, Rows):
-        return [field.take(part, 0) for field in argument]
-    return argument.take(part, 0) if isinstance(argument, np.ndarray) else argument
+def _cut(fields: tuple[Any, ...], part: np.ndarray) -> tuple[Any, ...]:
+    cut = list(fields)
+    for index, each in enumerate(fields):
+        if isinstance(each, (np.ndarray, Rows)):
+            cut[index] = _cut(each, part) if isinstance(each, Rows) else each.take(part, 0)
+    return tuple(cut)
 
 
 def _in_order(parts: list[np.ndarray], answers: Sequence[np.ndarray]) -> np.ndarray:

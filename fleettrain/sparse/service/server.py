@@ -144,7 +144,8 @@ class Server(grpc.GenericRpcHandler):
         result = None
         try:
             with self._membership.changed:
-                self._membership.check()
+                if self._membership.failure:  # the streams look out for new ones
+                    raise PeerError(self._membership.failure)
                 for operation in batch:
                     result = operations.run(self._shard, rank, *operation)
             return wire.encode([None, result])
