@@ -33,7 +33,8 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 class Net(nn.Layer):
     def __init__(self, dim=2, **table):
         super().__init__()
-        self.table, self.bias = SparseEmbedding(dim, **table), self.create_parameter([1])
+        self.table = SparseEmbedding(dim, **table)
+        self.bias = self.create_parameter([1], is_bias=True)
 
     def forward(self, ids):
         return self.table(ids) + self.bias
@@ -98,11 +99,16 @@ def replaced():
     model = Net()
     made = fit(trainer(model, None), 1)
     model.table = SparseEmbedding(2, init_scale=0)
-    try:
-        fit(made, 5)
-    except ConfigError as error:
-        return str(error)
+    fit(made, 5)
     return model.table.rows()
+
+
+def late():
+    model = Net()
+    model.table = nn.Embedding(9, 2)
+    made = fit(trainer(model, None), 1)
+    model.table = SparseEmbedding(2)
+    return fit(made, 6).model.table.rows()[0]
 
 
 def refused(folder):
@@ -121,6 +127,7 @@ def everything(folder):
         "geo": aged_in_geo(),
         "drawn": (model.table.rows()[1], table_digest(model)),
         "replaced": replaced(),
+        "late": late(),
         "refused": refused(Path(folder)),
     }
 
@@ -153,18 +160,35 @@ def test_first_values_and_digests_are_the_same_anywhere(found):
     assert found["drawn"][1] == table_digest(model) != found["digests"][0] == found["digests"][1]
 
 
-def test_a_replaced_table_learns_or_is_refused(found):
-    if isinstance(found["replaced"], str):
-        assert "optimizer" in found["replaced"]
-    else:
-        ids, weights = found["replaced"]
-        assert ids.tolist() == [5] and (weights < 0).all()
+def test_a_replaced_table_learns(found):
+    ids, weights = found["replaced"]
+    assert ids.tolist() == [5] and (weights < 0).all()
 
 
-def test_a_refused_load_changes_no_row(found):
+def test_a_first_table_that_comes_late_learns_too(found):
+    assert found["late"].tolist() == [6]
+
+
+def test_the_scripts_optimizer_cannot_miss_a_replaced_table():
+    made = fit(trainer(Net()), 1)
+    made.model.table = SparseEmbedding(2)
+    with pytest.raises(ConfigError, match="optimizer"):
+        fit(made, 5)
+
+
+def test_a_refused_load_changes_nothing(found):
     message, before, after = found["refused"]
     assert "per_slot=False, but has per_slot=True" in message
-    assert np.array_equal(after["rows"], before["rows"])
+    assert_close(after, before, 0)
+
+
+def test_a_continued_checkpoint_keeps_ages_and_adams_count(tmp_path):
+    whole = fit(trainer(Net(init_scale=0)), 1, 2, 3, 2, 4).model
+    for day in ((1, 2), (3, 2), (4,)):
+        checkpoint = Checkpoint(tmp_path, new_data="continue")
+        model = fit(trainer(Net(init_scale=0), callbacks=[checkpoint]), *day).model
+    assert table_digest(model) == table_digest(whole)
+    assert survivors(model) == survivors(whole)
 
 
 def test_a_checkpoint_keeps_ages_that_are_older_than_its_optimizer(tmp_path):

@@ -108,6 +108,16 @@ def test_a_merged_change_counts_less_for_each_that_came_between():
         assert table.read(IDS[:2])[:, 0].tolist() == [1.5, 1]
 
 
+def test_a_change_that_comes_late_is_as_old_as_its_step():
+    with serving() as servers, connected(servers) as client:
+        table = RemoteTable(client, "t", Spec(2))
+        table.clear(10)
+        table.merge(table.export(IDS[1:3]), 3)
+        table.merge(table.export(IDS[:2]), 1)
+        assert table.export(IDS[:3]).usage[:, 1].tolist() == [11, 13, 13]
+        assert table.status() == (3, 0, 3, 13)
+
+
 def test_a_wrong_token_is_refused_and_the_server_carries_on():
     with serving() as servers:
         stranger = connected(servers, transport=replace(TRANSPORT, token="wrong"))

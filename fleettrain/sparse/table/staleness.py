@@ -26,8 +26,8 @@ def merge(table: Table, change: Rows, steps: int) -> None:
     rows = table.export(change.ids)
     others = (rows.usage[:, :1].astype(np.int64) - change.usage[:, :1]).clip(0)
     rows.weights[:] += change.weights / (1 + others).astype(np.float32)
-    ahead = max(0, int(np.uint32(steps)) - table.steps)
+    ahead = int(np.uint32(steps)) - table.steps  # below 0 for a worker that is behind the others
     rows.usage[:, 0] += 1
-    rows.usage[:, 1] = table.clock + ahead
+    rows.usage[:, 1] = rows.usage[:, 1].clip(max(0, table.clock + ahead))
     table.write(rows._replace(state=change.state))
-    table.steps, table.clock = table.steps + ahead, table.clock + ahead
+    table.steps, table.clock = table.steps + max(0, ahead), table.clock + max(0, ahead)
