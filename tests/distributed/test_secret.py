@@ -4,6 +4,7 @@ import pytest
 
 from fleettrain.distributed.secret import job_token, token_path
 from fleettrain.errors import ConfigError
+from tests import jobs
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +46,13 @@ def test_an_unusable_home_names_the_variable(tmp_path):
     (tmp_path / ".fleettrain").touch()
     with pytest.raises(ConfigError, match="FLEETTRAIN_TOKEN"):
         job_token()
+
+
+def test_fleetrun_leaves_the_secret_in_no_file_that_others_can_read(tmp_path):
+    (tmp_path / "a.py").write_text("import fleettrain; raise SystemExit(3)")
+    fleetrun = ["-m", "paddle.distributed.launch", "a.py"]
+    with jobs.started(fleetrun, [{"FLEETTRAIN_TOKEN": "hush"}], tmp_path) as (process,):
+        jobs.wait([process], timeout=120, check=False)
+        files = [process.log, *(tmp_path / "log").iterdir()]
+        modes = {path.stat().st_mode & 0o777 for path in files if "hush" in path.read_text()}
+    assert modes == {0o600}
