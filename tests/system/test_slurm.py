@@ -11,6 +11,7 @@ import pytest
 
 from tests.launch.commands import ALL_STEPS, AWKWARD, TRAIN, assert_trained, result, until
 from tests.system.hosts import linked_hosts
+from tests.system.test_one_host import open_ports
 
 pytestmark = pytest.mark.system
 
@@ -123,6 +124,13 @@ def test_a_job_saves_before_the_time_limit_and_is_requeued(cluster):
 def test_plain_srun(cluster, nodes):
     cluster.run("srun", f"--nodelist={nodes}", "--ntasks=3", sys.executable, TRAIN)
     assert_trained(cluster.disk, 3)
+
+
+def test_a_step_on_one_node_takes_no_connection_from_the_other(cluster):
+    step = ["srun", "--nodelist=alpha", "--ntasks=2", sys.executable, TRAIN, "--trouble=crawl"]
+    cluster.hosts[0].start(*step, env=cluster.env)
+    until((cluster.disk / "troubled").exists)
+    assert not open_ports(*cluster.hosts)
 
 
 def test_one_process_in_an_allocation_of_many_is_alone(cluster):
