@@ -7,7 +7,13 @@ from dataclasses import replace
 
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.slurm import slurm_role
-from fleettrain.distributed.variables import Variables, canonical_host, host_of, port_of
+from fleettrain.distributed.variables import (
+    Variables,
+    canonical_host,
+    host_of,
+    is_loopback,
+    port_of,
+)
 from fleettrain.errors import ConfigError
 
 _RANK = "PADDLE_TRAINER_ID"
@@ -46,7 +52,7 @@ def _placed(role: Role, env: Variables, local_rank_name: str, local_size_name: s
         size = sum(canonical_host(a) == here for a in role.workers + role.servers)
     else:
         rank, size = 0, 1
-    if not role.workers and canonical_host(role.master or role.servers[0]) == "localhost":
+    if not role.workers and is_loopback(role.master or role.servers[0]):
         rank, size = role.rank, role.world_size + len(role.servers)
     rank = env.number(local_rank_name, rank) if role.kind == "worker" else 0
     size = env.number(local_size_name, max(size, rank + 1), least=1)

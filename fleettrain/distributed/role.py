@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Role:
+    """What the launcher's variables say about this process. The default is a job of one."""
+
     kind: Literal["worker", "server"] = "worker"
     rank: int = 0  # among the processes of this kind
     world_size: int = 1  # the number of workers, on a server too

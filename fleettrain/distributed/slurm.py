@@ -46,6 +46,7 @@ def _in_a_batch_script(env: Variables) -> bool:
 
 
 def slurm_role(env: Variables) -> Role | None:
+    """The role of a task in a step of several, and None anywhere else."""
     # SLURM_NTASKS and SLURM_PROCID are also set in a batch script, where no peer was started.
     size = env.number("SLURM_STEP_NUM_TASKS", 1, least=1)
     if size == 1 or _typed_into_a_shell(env) or _in_a_batch_script(env):

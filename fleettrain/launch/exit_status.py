@@ -14,6 +14,8 @@ SAVED_AT_TIME_LIMIT = 128 + TIME_LIMIT_SIGNAL
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """An exit code, and what to tell the user about it."""
+
     code: int = 0
     reason: str = ""  # one line
     details: str = ""  # the traceback, or the last lines of output

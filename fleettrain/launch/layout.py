@@ -126,6 +126,7 @@ def role_variables(
 
 
 def shared_environment(job: Job) -> dict[str, str]:
+    """The variables that every process gets: the launcher's own, and the job file's."""
     env = {name: value for name, value in os.environ.items() if name not in _STALE}
     env |= {name: os.fsdecode(value.encode()) for name, value in job.env.items()}  # in any locale
     return env

@@ -146,6 +146,7 @@ def _pod(job: Job, settings: Settings, name: str, nodes: int) -> dict[str, Any]:
 
 
 def render(job: Job) -> str:
+    """The job's Secret, Service and Job, for `kubectl create`."""
     settings = Settings(job.scheduler_settings, KEYS, "kubernetes")
     name = settings.text("name", job.name)
     # A pod's host name is this and its index, in at most 63 characters.

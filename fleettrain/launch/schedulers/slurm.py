@@ -80,6 +80,7 @@ def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def render(job: Job) -> str:
+    """The script for `sbatch`."""
     settings = Settings(job.scheduler_settings, KEYS, "slurm")
     nodes = settings.number("nodes", 1)
     gpus = settings.number("gpus_per_node", len(job.gpus), least=0, most=1024)
