@@ -7,6 +7,7 @@ from typing import Any
 
 from fleettrain.callbacks.plugins import make_callback
 from fleettrain.errors import ConfigError
+from fleettrain.utils.redact import redact
 from fleettrain.utils.yaml_file import check_keys, read_yaml
 
 
@@ -33,7 +34,7 @@ _STANDARD = {
     "beta2": (_FRACTION, 0.999, "Adam's decay of the variance"),
     "epsilon": (_RATE, 1e-8, "Adam's epsilon"),
     "batch_size": (_COUNT, 32, "rows in a batch, per process"),
-    "epochs": (_COUNT, 1, "passes over the data"),
+    "epochs": (_COUNT, 1, "how often to go through the data"),
 }
 
 
@@ -44,8 +45,25 @@ def parse_train_configs(
 ) -> argparse.Namespace:
     """Read the options: flags override the `--config` file, which overrides the defaults.
 
-    `parser` may hold the script's own flags. A keyword changes an option's default or, if there is
-    no such option, adds one of the value's type. `.callbacks` holds those that the file lists.
+    The standard options are `lr`, `momentum`, `beta1`, `beta2`, `epsilon`, `batch_size` and
+    `epochs`. They take effect only where the script passes them on.
+
+    Args:
+        parser: The script's own flags, for help texts, choices or required ones.
+        argv: The arguments to read; by default the command line.
+        **defaults: Each changes an option's default or, if there is no such option, adds one of
+            the value's type. None stands for text.
+
+    Returns:
+        Each option as an attribute, and as `callbacks` those that the file lists.
+
+    Raises:
+        ConfigError: The file cannot be read, or has an unknown key or a wrong value.
+
+    Example:
+        >>> configs = parse_train_configs(argv=["--lr", "0.1"], epochs=10, dropout=0.5)
+        >>> configs.lr, configs.epochs, configs.dropout
+        (0.1, 10, 0.5)
     """
     parser = parser or argparse.ArgumentParser()
     _add_flags(parser, defaults)
@@ -103,6 +121,10 @@ def _flag_like(value: Any) -> dict[str, Any]:
     return {"type": str if value is None else type(value)}
 
 
+def _shown(action: argparse.Action, value: object) -> str:
+    return redact(repr(value), action.dest)
+
+
 def _convert(action: argparse.Action, value: Any, where: str) -> Any:
     """Give a value from the file the checks and the type that it would get as a flag."""
     if value is None:
@@ -114,7 +136,7 @@ def _convert(action: argparse.Action, value: Any, where: str) -> Any:
         kind = int if isinstance(action, argparse._CountAction) else kind
         if not isinstance(value, kind):
             wanted = "true or false" if kind is bool else f"of type {kind.__name__}"
-            raise ConfigError(f"{where} must be {wanted}, not {value!r}")
+            raise ConfigError(f"{where} must be {wanted}, not {_shown(action, value)}")
         return value
     if action.nargs in (None, "?") and not isinstance(action, argparse._AppendAction):
         return _convert_one(action, value, where)
@@ -127,17 +149,21 @@ def _convert(action: argparse.Action, value: Any, where: str) -> Any:
 def _convert_one(action: argparse.Action, value: Any, where: str) -> Any:
     kind: Any = action.type or str
     if not isinstance(value, str | int | float):
-        raise ConfigError(f"{where} takes a single value, not {value!r}")
+        raise ConfigError(f"{where} takes a single value, not {_shown(action, value)}")
     if kind is str and isinstance(value, bool | float):
-        raise ConfigError(f"{where} is text, but YAML read {value!r}. Put it in quotes.")
+        raise ConfigError(
+            f"{where} is text, but YAML read {_shown(action, value)}. Put it in quotes."
+        )
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # so that 1e6 is a fine count
     try:
         value = kind(str(value))
     except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-        raise ConfigError(f"{where}: {error}") from None
+        raise ConfigError(f"{where}: {redact(error, action.dest)}") from None
     if action.choices is not None and value not in action.choices:
-        raise ConfigError(f"{where} must be one of {list(action.choices)}, not {value!r}")
+        raise ConfigError(
+            f"{where} must be one of {list(action.choices)}, not {_shown(action, value)}"
+        )
     return value
 
 
@@ -153,7 +179,7 @@ def _build_callbacks(listed: Any, path: str) -> list[Any]:
             case _:
                 raise ConfigError(
                     f"{path}: write a callback as `- Name` or `- Name: {{argument: value}}`, or "
-                    f"indent its arguments further than its name. Found {entry!r}."
+                    f"indent its arguments further than its name. Found {redact(repr(entry))}."
                 )
         try:
             callbacks.append(make_callback(name, **arguments))

@@ -5,13 +5,16 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fleettrain import __version__
+from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.launch.job import OPTIONS, Job, make_job
 from fleettrain.launch.local.supervisor import Supervisor
 from fleettrain.launch.schedulers import kubernetes, slurm
 from fleettrain.utils.log import say
+from fleettrain.utils.redact import HIDDEN
 from fleettrain.utils.yaml_file import read_yaml
 
 _SCHEDULERS = {"slurm": slurm, "kubernetes": kubernetes}
@@ -49,15 +52,30 @@ def _read_job(arguments: argparse.Namespace) -> Job:
     return make_job(read_yaml(arguments.conf) | flags, command, where)
 
 
-def _launch(job: Job, dry_run: bool) -> int:
-    scheduler = _SCHEDULERS.get(job.scheduler or "")
-    if not scheduler and not dry_run:
+def _show(job: Job) -> int:
+    scheduler, shown = _SCHEDULERS.get(job.scheduler or ""), job.redacted()
+    if scheduler is kubernetes:  # or it would make one up, and print it
+        shown = replace(shown, env=shown.env | {TOKEN_VARIABLE: HIDDEN})
+    text = scheduler.render(shown) if scheduler else Supervisor(shown).describe()
+    if HIDDEN in text:
+        note = f"Secrets are shown as {HIDDEN}. Fill them in, or launch without --dry-run."
+        say(note)
+        text += f"# {note}\n"
+    sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # the same bytes in any locale
+    return 0
+
+
+def _launch(job: Job) -> int:
+    # What a dry run prints starts this launcher on each node. A job may not need the token.
+    others = [value for name, value in os.environ.items() if name != TOKEN_VARIABLE]
+    if any(HIDDEN in text for text in [*job.command, *others]):
+        raise ConfigError(
+            f"an argument or a variable holds {HIDDEN}, which a dry run shows in place of a "
+            "secret. Fill it in, or submit the job with `fleettrain launch --conf`."
+        )
+    if not (scheduler := _SCHEDULERS.get(job.scheduler or "")):
         return Supervisor(job).run()
-    text = scheduler.render(job) if scheduler else Supervisor(job).describe()
-    data = text.encode(errors="surrogateescape")  # the same bytes in any locale
-    if dry_run or not scheduler:
-        sys.stdout.buffer.write(data)
-        return 0
+    data = scheduler.render(job).encode(errors="surrogateescape")
     try:
         env = slurm.outside_any_job(os.environ)
         return subprocess.run(scheduler.SUBMIT, input=data, env=env).returncode
@@ -68,13 +86,14 @@ def _launch(job: Job, dry_run: bool) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with `argv`, by default the process's own, and return its exit code."""
     arguments = _parser().parse_args(argv)
     try:
         if arguments.action == "doctor":
             from fleettrain.launch.doctor import examine
 
             return examine()
-        return _launch(_read_job(arguments), arguments.dry_run)
+        return (_show if arguments.dry_run else _launch)(_read_job(arguments))
     except (ConfigError, PeerError) as error:
         say(str(error))
         return 2 if isinstance(error, ConfigError) else 1

@@ -1,13 +1,14 @@
 """What to launch: the command line and the job file, merged and checked."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fleettrain.distributed.variables import canonical_host, is_address
+from fleettrain.distributed.variables import is_address, is_loopback
 from fleettrain.errors import ConfigError
 from fleettrain.launch.settings import Settings
+from fleettrain.utils.redact import redact, redact_arguments
 
 OPTIONS = {
     "gpus": "the GPUs to use on each host, such as 0,1 (default: all)",
@@ -25,6 +26,8 @@ SCHEDULERS = ("slurm", "kubernetes")
 
 @dataclass(frozen=True)
 class Job:
+    """A script, and the options of `fleettrain launch` for it."""
+
     command: tuple[str, ...]  # the script and its arguments
     gpus: tuple[str, ...] = ()
     nproc_per_node: int = 0  # 0 leaves it to the number of GPUs
@@ -57,7 +60,17 @@ class Job:
         }
         return [f"--{name}={n}" for name, n in counts.items() if n] + ["--", *self.command]
 
+    def redacted(self) -> "Job":
+        """This job with a placeholder for each secret, for showing."""
+        return replace(
+            self,
+            command=tuple(redact_arguments(self.command)),
+            env=_redacted(self.env),
+            scheduler_settings=_redacted(self.scheduler_settings),
+        )
+
     def check_nodes(self, nodes: int) -> None:
+        """Refuse more hosts than there are processes."""
         if self.trainer_num and nodes > self.trainer_num + self.server_num:
             raise ConfigError(
                 f"{nodes} hosts are too many for server_num {self.server_num} and trainer_num "
@@ -65,7 +78,16 @@ class Job:
             )
 
 
+def _redacted(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):  # in a pod, `key` names a label or a file
+        return {k: _redacted(v, "" if k == "key" else str(k)) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value, name) if isinstance(value, str) else value
+
+
 def make_job(values: dict[str, Any], command: list[str], where: str) -> Job:
+    """The job of these options and this script. `where` names their source in errors."""
     settings = Settings(values, [*OPTIONS, "env", *SCHEDULERS], where)
     schedulers = [name for name in SCHEDULERS if name in values]
     if len(schedulers) > 1:
@@ -116,7 +138,7 @@ def _endpoints(settings: Settings) -> tuple[str, ...]:
     # Paddle splits addresses at the colon, so IPv6 literals cannot work.
     if not all(is_address(endpoint) and endpoint[0] != "[" for endpoint in endpoints):
         raise settings.error("endpoints", "host:port,host:port with names or IPv4 addresses")
-    if len({canonical_host(endpoint) == "localhost" for endpoint in endpoints}) > 1:
+    if len({is_loopback(endpoint) for endpoint in endpoints}) > 1:
         raise settings.error("endpoints", "addresses that the other hosts can reach")
     return endpoints
 

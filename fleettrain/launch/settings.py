@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fleettrain.errors import ConfigError
+from fleettrain.utils.redact import redact
 from fleettrain.utils.yaml_file import check_keys
 
 
@@ -13,7 +14,9 @@ class Settings:
 
     def __init__(self, values: Any, known: Iterable[str] | None, where: str) -> None:
         if not isinstance(values, dict | None):
-            raise ConfigError(f"{where} must hold `key: value` lines, not {values!r:.80}")
+            raise ConfigError(
+                f"{where} must hold `key: value` lines, not {redact(repr(values)):.80}"
+            )
         if known is not None:
             check_keys(values or {}, known, where)
         self.values = {key: value for key, value in (values or {}).items() if value is not None}
@@ -23,10 +26,12 @@ class Settings:
         return key in self.values
 
     def error(self, key: str, wanted: str) -> ConfigError:
-        given = f", not {self.values[key]!r:.80}" if key in self else ""
+        """The error for a value that is not what is `wanted`."""
+        given = f", not {redact(repr(self.values[key]), str(key)):.80}" if key in self else ""
         return ConfigError(f"{self.where}: {key} must be {wanted}{given}")
 
     def number(self, key: str, default: int = 0, least: int = 1, most: int = 10_000) -> int:
+        """A whole number from `least` to `most`."""
         if key not in self:
             return default
         text = str(self.values[key])
@@ -35,6 +40,7 @@ class Settings:
         return int(text)
 
     def text(self, key: str, default: str = "") -> str:
+        """Text, or a whole number as text."""
         return self._text(key, self.values.get(key, default))
 
     def texts(self, key: str) -> list[str]:
@@ -48,11 +54,13 @@ class Settings:
         return tuple(item for item in items if item)
 
     def entries(self, key: str) -> list[Any]:
+        """A list of anything."""
         if not isinstance(self.values.get(key, []), list):
             raise self.error(key, "a list")
         return self.values.get(key, [])
 
     def mapping(self, key: str) -> dict[str, str]:
+        """A section of texts."""
         section = Settings(self.values.get(key), None, f"{self.where}: {key}")
         pairs = self.values.get(key, {}).items()
         return {str(name): section._text(name, value) for name, value in pairs}

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from fleettrain.distributed.environment import detect_role
+from fleettrain.distributed.secret import job_token
 from fleettrain.errors import ConfigError
 from fleettrain.launch import layout
 from fleettrain.launch.cli import main
@@ -78,6 +79,40 @@ def test_a_mistake_is_named(dry_run, text, message):
 @pytest.mark.parametrize("limit", ["0", "4", "3:01", "1:00:00", "0-1", "1-0:0", "UNLIMITED"])
 def test_a_time_limit_that_leaves_room_to_train_is_passed_on(dry_run, limit):
     assert f"#SBATCH --time={limit}\n" in dry_run(f"slurm: {{time: '{limit}'}}")[1]
+
+
+SECRETS = "env: {FLEETTRAIN_TOKEN: hush, DB_PASSWORD: hush, OUT: 's3://hush:hush@b', NOTE: shown}\n"
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "nproc_per_node: 1",
+        "slurm: {setup: ['export HF_TOKEN=hush']}",
+        "kubernetes: {image: a, tolerations: [{key: shown}]}",
+    ],
+)
+def test_a_dry_run_shows_no_secret_and_says_so(dry_run, section):
+    code, output = dry_run(SECRETS + section, "train.py", "--api_key", "hush", "a?token=hush")
+    assert code == 0 and "hush" not in output and "shown" in output and "s3://<hidden>@b" in output
+    assert output.count("Secrets are shown as <hidden>") == 2
+
+
+def test_what_a_dry_run_printed_does_not_run_with_its_placeholders(dry_run, monkeypatch, capfd):
+    assert 'token: "<hidden>"' in dry_run("kubernetes: {image: a}")[1]
+    monkeypatch.setenv("FLEETTRAIN_TOKEN", "<hidden>")
+    with pytest.raises(ConfigError, match="dry run"):
+        job_token()
+    assert main(["launch", "train.py", "s3://<hidden>@b"]) == 2
+    assert "Fill it in" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["env: {A_TOKEN: [hush]}", "env: [A_TOKEN=hush]", f"env: s3://a:hush{'h' * 80}@b"]
+)
+def test_a_mistake_shows_no_secret(dry_run, text):
+    code, output = dry_run(text)
+    assert code == 2 and "hush" not in output
 
 
 def test_a_missing_script_is_named(capfd):
