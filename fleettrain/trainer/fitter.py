@@ -14,7 +14,7 @@ from fleettrain.trainer.call import FitCall, loaded_weights
 from fleettrain.trainer.defaults import DefaultOptimizer, check_optimizer
 from fleettrain.trainer.feed import Feeder
 from fleettrain.trainer.fit import Loop
-from fleettrain.trainer.learning_rate import LearningRate, check_counts_steps
+from fleettrain.trainer.learning_rate import LearningRate
 from fleettrain.trainer.modes import in_mode
 from fleettrain.trainer.resume import Resumer
 from fleettrain.trainer.run import Run
@@ -40,8 +40,8 @@ class Fitter:
         call = FitCall(feeder, state.group, epochs, max_steps, run.seed)
         self._reset(call, validation is not None)
         self._prepare_optimizer(call)
-        interval, resumer = self._lr_interval or "step", Resumer(run, call)
-        rate = LearningRate(state.optimizer, interval, self._lr_monitor, state.metric_names)
+        resumer = Resumer(run, call)
+        rate = LearningRate(state, self._lr_interval, self._lr_monitor, epochs)
         with self._training(call, resumer):
             for line in summary(run) if self._talks else ():
                 say(line)
@@ -82,8 +82,6 @@ class Fitter:
             state.optimizer = self._default.begin_fit(Schedule(rows_per_step, steps, total))
         else:
             check_optimizer(state.optimizer, state.model)
-        if self._lr_interval is None and call.epochs:
-            check_counts_steps(state.optimizer, call.epochs, steps)
         call.own_schedule = bool(self._default and scheduler_of(state.optimizer))
         state.settings = {
             "model": type(state.model).__name__,

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TypeGuard
 
-from paddle.optimizer import Optimizer, lr
+from paddle.optimizer import lr
 
 from fleettrain.compat.optimizer import scheduler_of
 from fleettrain.compat.rate import rate_at
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, suggest
 
 _MOST_EPOCHS = 1000  # a schedule that is longer than this counts steps
-_STREAM_STEPS = 400  # stands for the length of a run that has no known one
+_FEWEST_STEPS = 4  # what an epoch of unknown length is taken to have, until it shows more
 _SPENT = 1e-3  # of its peak: a rate that has stopped training
 
 
@@ -18,10 +20,10 @@ class LearningRate:
     """Once per update, or once per epoch if asked. `ReduceOnPlateau` always steps per epoch."""
 
     def __init__(
-        self, optimizer: Optimizer, interval: str, monitor: str | None, names: Sequence[str]
+        self, state: State, interval: str | None, monitor: str | None, epochs: int | None
     ) -> None:
-        self._optimizer = optimizer
-        self._interval = interval
+        optimizer, names = state.optimizer, state.metric_names
+        self._optimizer, self._interval, self._epochs = optimizer, interval or "step", epochs or 0
         self._monitor = monitor or ("val_loss" if "val_loss" in names else "loss")
         if self._monitor not in names:
             raise ConfigError(f"unknown lr_monitor {monitor!r}. {suggest(self._monitor, names)}")
@@ -31,11 +33,18 @@ class LearningRate:
                 "ReduceOnPlateau has mode='max', so it cannot be meant for the loss. Name its "
                 f"metric with Trainer(lr_monitor=), from: {', '.join(names)}."
             )
+        # A schedule that has begun was settled by an earlier call of `fit`.
+        in_doubt = interval is None and epochs and _counts(scheduler) and scheduler.last_epoch <= 0
+        self._watching = bool(in_doubt) and state.steps_per_epoch is None
+        if in_doubt and state.steps_per_epoch != 1:
+            _check_counts_steps(scheduler, self._epochs, state.steps_per_epoch or _FEWEST_STEPS)
 
-    def after_update(self) -> None:
+    def after_update(self, epoch_step: int) -> None:
         scheduler = scheduler_of(self._optimizer)
-        if scheduler and self._interval == "step" and not isinstance(scheduler, lr.ReduceOnPlateau):
+        if self._interval == "step" and _counts(scheduler):
             scheduler.step()
+            if self._watching and epoch_step > _FEWEST_STEPS and epoch_step.bit_count() == 1:
+                _check_counts_steps(scheduler, self._epochs, epoch_step)
 
     def after_epoch(self, results: Mapping[str, float]) -> None:
         scheduler = scheduler_of(self._optimizer)
@@ -45,26 +54,24 @@ class LearningRate:
             scheduler.step()
 
 
-def check_counts_steps(optimizer: Optimizer, epochs: int, steps_per_epoch: int | None) -> None:
+def _counts(scheduler: lr.LRScheduler | None) -> TypeGuard[lr.LRScheduler]:
+    return scheduler is not None and not isinstance(scheduler, lr.ReduceOnPlateau)
+
+
+def _check_counts_steps(scheduler: lr.LRScheduler, epochs: int, steps_per_epoch: int) -> None:
     """Refuse to step a schedule after each update if it is evidently written for epochs."""
-    scheduler = scheduler_of(optimizer)
-    if scheduler is None or isinstance(scheduler, lr.ReduceOnPlateau) or steps_per_epoch == 1:
-        return
-    if scheduler.last_epoch > 0:  # an earlier call of `fit` has settled it
-        return
-    total = epochs * steps_per_epoch if steps_per_epoch else _STREAM_STEPS
+    total = epochs * steps_per_epoch
     if (length := _length(scheduler)) is not None:
-        within_an_epoch = length < min(steps_per_epoch or 0, _MOST_EPOCHS) and 4 * length <= total
+        within_an_epoch = length < min(steps_per_epoch, _MOST_EPOCHS) and 4 * length <= total
         evidence = f"ends after {length} steps" if length <= epochs or within_an_epoch else None
     else:
         spent = _is_spent(scheduler, total // 2) and not _is_spent(scheduler, epochs // 2)
         evidence = f"is down to almost nothing after {total // 2} steps" if spent else None
     if evidence:
-        size = f" of {steps_per_epoch} steps" if steps_per_epoch else ""
         raise ConfigError(
             f"{type(scheduler).__name__} looks written for epochs: it {evidence}, and this run has "
-            f"{epochs} epochs{size}. Pass lr_interval='epoch' to the Trainer to step it after each "
-            "epoch, or lr_interval='step' to step it after each update."
+            f"{epochs} epochs of at least {steps_per_epoch} steps. Pass lr_interval='epoch' to the "
+            "Trainer to step it after each epoch, or lr_interval='step' for each update."
         )
 
 

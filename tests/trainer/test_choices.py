@@ -194,6 +194,13 @@ def test_a_schedule_for_steps_needs_nothing(schedule):
     assert rate.last_epoch == 2
 
 
+def test_a_stream_shows_its_length_in_time_for_a_schedule_that_counts_epochs():
+    model, stream = plain.mlp(), plain.RowStream(*plain.classes(2000))
+    trainer = Trainer(model, plain.momentum(model, lr.ExponentialDecay(0.1, 0.9)))
+    with pytest.raises(ConfigError, match="at least 16 steps"):
+        trainer.fit(stream, epochs=10, batch_size=2)
+
+
 def test_a_plateau_that_wants_more_needs_its_metric_named():
     model = plain.mlp()
     with pytest.raises(ConfigError, match="lr_monitor"):
