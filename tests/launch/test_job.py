@@ -4,6 +4,7 @@ import re
 import pytest
 
 from fleettrain.distributed.environment import detect_role
+from fleettrain.distributed.secret import job_token
 from fleettrain.errors import ConfigError
 from fleettrain.launch import layout
 from fleettrain.launch.cli import main
@@ -80,6 +81,40 @@ def test_a_time_limit_that_leaves_room_to_train_is_passed_on(dry_run, limit):
     assert f"#SBATCH --time={limit}\n" in dry_run(f"slurm: {{time: '{limit}'}}")[1]
 
 
+SECRETS = "env: {FLEETTRAIN_TOKEN: hush, DB_PASSWORD: hush, OUT: 's3://hush:hush@b', NOTE: shown}\n"
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "nproc_per_node: 1",
+        "slurm: {setup: ['export HF_TOKEN=hush']}",
+        "kubernetes: {image: a, tolerations: [{key: shown}]}",
+    ],
+)
+def test_a_dry_run_shows_no_secret_and_says_so(dry_run, section):
+    code, output = dry_run(SECRETS + section, "train.py", "--api_key", "hush", "a?token=hush")
+    assert code == 0 and "hush" not in output and "shown" in output and "s3://<hidden>@b" in output
+    assert output.count("Secrets are shown as <hidden>") == 2
+
+
+def test_what_a_dry_run_printed_does_not_run_with_its_placeholders(dry_run, monkeypatch, capfd):
+    assert 'token: "<hidden>"' in dry_run("kubernetes: {image: a}")[1]
+    monkeypatch.setenv("FLEETTRAIN_TOKEN", "<hidden>")
+    with pytest.raises(ConfigError, match="dry run"):
+        job_token()
+    assert main(["launch", "train.py", "s3://<hidden>@b"]) == 2
+    assert "Fill it in" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["env: {A_TOKEN: [hush]}", "env: [A_TOKEN=hush]", f"env: s3://a:hush{'h' * 80}@b"]
+)
+def test_a_mistake_shows_no_secret(dry_run, text):
+    code, output = dry_run(text)
+    assert code == 2 and "hush" not in output
+
+
 def test_a_missing_script_is_named(capfd):
     assert main(["launch", "absent.py"]) == main(["launch"]) == 2
     assert "absent.py does not exist" in capfd.readouterr().err
@@ -95,12 +130,12 @@ def test_cards_are_numbered_among_the_visible_ones(monkeypatch):
 
 
 def test_a_replaced_pod_waits_until_its_name_gives_its_own_address(monkeypatch):
-    names = {"job-0.job": "192.0.2.1", "job-1.job": "127.0.0.2"}  # the first is only ever bound
-    monkeypatch.setattr("socket.gethostbyname", names.get)
+    names = {"job-0.job": "192.0.2.1", "job-1.job": "127.0.0.2"}  # neither is dialled
+    monkeypatch.setattr("socket.gethostbyname", lambda name: names.get(name, name))
     hosts = Hosts([f"{name}:6170" for name in names], 0, "plan")
-    assert not hosts.locate() and "job-0.job to be an address of this host" in hosts.missing()
+    assert not hosts.locate() and "job-0.job to be an address of this host" in hosts.missing
     names["job-0.job"] = "127.0.0.1"
-    assert hosts.locate() and hosts.master.address == "127.0.0.1:6170"
+    assert hosts.locate() and hosts.endpoints == [f"{name}:6170" for name in names]
 
 
 def test_every_layout_gives_each_role_once():
@@ -110,11 +145,11 @@ def test_every_layout_gives_each_role_once():
         workers = rng.randint(hosts, 6) if servers else hosts * 2
         counts = {"server_num": servers, "trainer_num": workers} if servers else {}
         job = make_job(counts | {"endpoints": [f"h{n}:6170" for n in range(hosts)]}, ["a"], "job")
-        slots = layout.make_slots(job, ["0", "1"])
-        addresses = layout.assign_addresses(slots, job.endpoints)
+        tasks = layout.make_tasks(job, ["0", "1"])
+        addresses = layout.assign_addresses(tasks, job.endpoints)
         seen = []
         for node in range(hosts):
-            local = layout.role_variables(slots, addresses, node, ["0", "1"]).values()
+            local = layout.role_variables(tasks, addresses, node, ["0", "1"]).values()
             for variables in local:
                 role = detect_role(variables)
                 seen.append((role.kind, role.rank))
