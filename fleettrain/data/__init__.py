@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fleettrain.data.images.folder import ImageFolder as ImageFolder
     from fleettrain.data.images.listing import ImageList as ImageList
     from fleettrain.data.plan import Reader as Reader
+    from fleettrain.data.tables.inputs import to_inputs as to_inputs
+    from fleettrain.data.tables.tabular import Tabular as Tabular
 
 _MODULES = {
     "Criteo": "clicks.criteo",
@@ -20,6 +22,8 @@ _MODULES = {
     "MultiSlot": "clicks.multislot",
     "Reader": "plan",
     "SlotText": "clicks.slot_text",
+    "Tabular": "tables.tabular",
+    "to_inputs": "tables.inputs",
 }
 __all__ = ["Ragged"]
 __all__ += _MODULES

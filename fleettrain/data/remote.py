@@ -2,7 +2,7 @@
 
 import glob
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fleettrain.errors import DataError
@@ -26,8 +26,14 @@ class RemoteFile:
 
     def open(self, mode: str = "rb", ahead: int = 0) -> Any:
         """`ahead` is how many bytes each request fetches beyond those that were asked for."""
-        cache = {"cache_type": "readahead", "block_size": ahead} if ahead else {}
-        return self._fs.open(self._path, mode, **{"cache_type": "none", **cache})
+        cache = (
+            {"cache_type": "readahead", "block_size": ahead} if ahead else {"cache_type": "none"}
+        )
+        return self._fs.open(self._path, mode, **cache)
+
+
+def open_bytes(path: Path | RemoteFile, ahead: int = 0) -> Any:
+    return path.open("rb", ahead) if isinstance(path, RemoteFile) else open(path, "rb")
 
 
 def is_url(name: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fleettrain.data.remote import RemoteFile
+from fleettrain.data.remote import RemoteFile, open_bytes
 from fleettrain.errors import DataError, suggest
 
 Location = Path | RemoteFile
@@ -92,10 +92,10 @@ def fold(name: str) -> str:
 
 
 @contextmanager
-def opened(path: Location) -> Iterator[Any]:
+def opened(path: Location, ahead: int = 0) -> Iterator[Any]:
     """A file's bytes. Faults while it is open become a `DataError` that names it."""
     try:
-        with path.open("rb") as stream:
+        with open_bytes(path, ahead) as stream:
             yield stream
     except (DataError, MemoryError):
         raise

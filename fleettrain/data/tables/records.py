@@ -38,8 +38,9 @@ def find_rows(text: np.ndarray, dialect: Dialect, final: bool) -> Found:
 
 
 @contextmanager
-def unpacked(path: Location, gzipped: bool) -> Iterator[Any]:
-    with opened(path) as stream:
+def unpacked(path: Location, gzipped: bool, ahead: int = 4 << 20) -> Iterator[Any]:
+    """A file's text, to read from the start."""
+    with opened(path, ahead) as stream:
         yield gzip.GzipFile(fileobj=stream) if gzipped else stream
 
 
@@ -54,6 +55,9 @@ class RecordFile(TableFile):
     @abstractmethod
     def parse(self, text: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> Columns:
         """Decode the rows at `spans`, which have the numbers `rows` in the file."""
+
+    def check_last(self, text: np.ndarray, spans: np.ndarray, row: int) -> None:
+        """Called with the file's last rows, of which the very last has the number `row`."""
 
     def pieces(self) -> list[Piece]:
         return [] if self.gzipped else self._index
@@ -99,12 +103,15 @@ class RecordFile(TableFile):
                 text, final = np.concatenate([rest, np.frombuffer(more, np.uint8)]), not more
                 spans, used, bad_quote = find_rows(text, self.dialect, final)
                 if len(spans):
-                    yield offset, first, text[:used], spans
+                    last = text[:used], spans
+                    yield offset, first, *last
                 offset, first, rest = offset + used, first + len(spans), text[used:]
                 if bad_quote or len(rest) > MAX_LINE_BYTES:
                     cause = _cause(bad_quote, self.dialect.quoted and QUOTE in rest)
                     where = f"{self.name}, row {first + 1} (line {self._line(offset)})"
                     raise DataError(f"{where}: {cause}")
+        if first:
+            self.check_last(*last, first - 1)
 
     def _reread(
         self, offset: int, size: int, first: int, count: int, rows: np.ndarray | None

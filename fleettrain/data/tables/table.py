@@ -94,14 +94,14 @@ class Table:
         return self._rows(piece for file in self.files for piece in file.start())
 
     def head(self, count: int) -> "Rows":
-        """The first `count` rows or somewhat more, without reading the rest."""
+        """The first `count` rows, without reading the rest."""
 
         def pieces() -> Iterator[Piece]:
             left = count
             for file in self.files:
                 with closing(file.start()) as found:
                     for piece in found:
-                        yield piece
+                        yield piece._replace(rows=min(piece.rows, left))
                         if (left := left - piece.rows) <= 0:
                             return
 
@@ -127,7 +127,7 @@ class Rows:
     """Decoded rows. Their errors name the file, the row and the column."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        self._parts = [(p.file, p.first, p.rows, p.load(None)) for p in pieces]
+        self._parts = [(p.file, p.first, p.rows, p.load(np.arange(p.rows))) for p in pieces]
         self._starts = [0, *accumulate(rows for _, _, rows, _ in self._parts)]
 
     def __len__(self) -> int:
@@ -192,7 +192,7 @@ def _open(
         magic = stream.read(4)
     if magic == b"PAR1":
         return Parquet(path)
-    with unpacked(path, gzipped := magic.startswith(b"\x1f\x8b")) as stream:
+    with unpacked(path, gzipped := magic.startswith(b"\x1f\x8b"), HEAD_BYTES) as stream:
         head = stream.read(HEAD_BYTES)
     if not (text := head.removeprefix(BOM).lstrip(BLANK)) and len(head) < HEAD_BYTES:
         return None

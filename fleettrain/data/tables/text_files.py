@@ -21,6 +21,8 @@ from fleettrain.errors import DataError
 HEAD_BYTES = 1 << 18
 _SEPARATORS = "\t,;|\x01"  # the last is Hive's
 _TITLE_ROWS = 20
+_TOTAL = re.compile(r"((grand )?totals?|sum|合计|总计):?", re.IGNORECASE)
+_SUM = re.compile(r"[-+.,0-9eE\s]*")
 
 
 class Delimited(RecordFile):
@@ -61,6 +63,14 @@ class Delimited(RecordFile):
             row = cells.first_failure(len(spans), lambda a, b: self._parse(text, spans[a:b]))
             raise self._explain(int(rows[row]), text[slice(*spans[row])].tobytes()) from None
         return {name: cells.whole(table[str(place)]) for name, place in self.places.items()}
+
+    def check_last(self, text: np.ndarray, spans: np.ndarray, row: int) -> None:
+        """Refuse a spreadsheet's row of totals, which would pass for data."""
+        record = text[slice(*spans[-1])].tobytes()
+        title, *rest = (field.strip() for field in _split(record, self.dialect))
+        sums = len(rest) > 1 and any(rest) and all(map(_SUM.fullmatch, rest))
+        if sums and _TOTAL.fullmatch(title) and text.tobytes().count(title.encode()) == 1:
+            raise self.error(row, None, f"{title!r} starts a row of totals. Remove that row.")
 
     def _parse(self, text: np.ndarray, spans: np.ndarray) -> pa.Table:
         joined = np.empty(len(text) + 1, np.uint8)

@@ -1,0 +1,158 @@
+"""The order of an epoch, and each rank's part of it.
+
+Pieces are mixed into windows, and the rows of each window are shuffled. That takes only their
+numbers of rows, so a rank decodes just its own rows, and a resumed run just those that are left.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from fleettrain.core.ragged import Ragged
+from fleettrain.data.mixing import interleave
+from fleettrain.data.plan import EMPTY, Batch, Plan
+from fleettrain.data.tables.file import Piece, TableFile
+from fleettrain.data.tables.table import Table
+
+PIECES_PER_WINDOW = 32
+_OPEN_RUNS = 8
+
+#: A piece, which of its rows to decode (None for all), and their places in the result.
+Request = tuple[Piece, np.ndarray | None, np.ndarray]
+
+
+class Block:
+    """Decoded rows: a dict of arrays, `Ragged`s and dicts of arrays."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields, self.rows = fields, len(fields["dense"])
+        if isinstance(ids := fields["ids"], Ragged):
+            self._starts = np.concatenate([[0], ids.lengths.sum(axis=1).cumsum()])
+
+    def cut(self, start: int, stop: int) -> dict[str, Any]:
+        def part(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                return value[start:stop]
+            if isinstance(value, Ragged):
+                ids = value.ids[self._starts[start] : self._starts[stop]]
+                return Ragged(ids, value.lengths[start:stop])
+            return {key: part(item) for key, item in value.items()}
+
+        return part(self._fields)
+
+    def batch(self, start: int, stop: int) -> Batch:
+        return Batch(self.cut(start, stop), stop - start) if stop > start else EMPTY
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Fields of one structure, end to end."""
+    if isinstance(parts[0], dict):
+        return {key: join([part[key] for part in parts]) for key in parts[0]}
+    if isinstance(parts[0], Ragged):
+        return Ragged(*map(np.concatenate, zip(*parts, strict=True)))
+    # Files may differ in a column's type, and numpy would join int64 and uint64 as floats.
+    return np.concatenate(parts, dtype=object if len({p.dtype for p in parts}) > 1 else None)
+
+
+def epoch(
+    table: Table, plan: Plan, size: int, decode: Callable[[list[Request], int], dict[str, Any]]
+) -> Generator[Iterator[Batch], None, None]:
+    """This rank's batches, a window of about `size` bytes at a time."""
+    whole, share, seen = plan.global_batch_size, plan.share(plan.global_batch_size), 0
+    each = share.stop - share.start
+    # The start of a pass that the next window continues. Every rank decodes all of such a pass,
+    # as the shares depend on whether it turns out short.
+    held: list[dict[str, Any]] = []
+    with closing(_windows(table.files, plan, size)) as windows:
+        for number, pieces in enumerate(windows):
+            rows = sum(piece.rows for piece in pieces)
+            skipped, seen = max(plan.start - seen, 0), seen + rows
+            if skipped >= rows:
+                yield iter(())  # so that a long skip can be interrupted
+                continue
+            order = plan.rng(1, number).permutation(rows) if plan.shuffle else np.arange(rows)
+            order = order[skipped:]
+            missing = -sum(len(part["dense"]) for part in held) % whole
+            head = min(missing, len(order))
+            passes, tail = divmod(len(order) - head, whole)
+            if each < whole:
+                own = order[head : len(order) - tail].reshape(passes, whole)[:, share]
+                order = np.concatenate([order[:head], own.ravel(), order[len(order) - tail :]])
+            if not len(order):
+                yield iter([EMPTY] * passes)
+                continue
+            block, first = Block(decode(_requests(pieces, order, rows), len(order))), []
+            if head:
+                held.append(block.cut(0, head))
+                if head == missing:
+                    first, held = [_share(held, plan)], []
+            if tail:
+                held = [block.cut(block.rows - tail, block.rows)]
+            yield _batches(first, block, head, passes, each)
+    if held:
+        yield iter([_share(held, plan)])
+    if not seen:
+        raise table.no_rows()
+
+
+def _batches(
+    first: list[Batch], block: Block, start: int, count: int, rows: int
+) -> Iterator[Batch]:
+    yield from first
+    for number in range(count):
+        yield block.batch(start + number * rows, start + (number + 1) * rows)
+
+
+def _share(parts: list[dict[str, Any]], plan: Plan) -> Batch:
+    block = Block(join(parts))
+    share = plan.share(block.rows)
+    return block.batch(share.start, share.stop)
+
+
+def _requests(pieces: list[Piece], order: np.ndarray, rows: int) -> list[Request]:
+    places = np.full(rows, -1)
+    places[order] = np.arange(len(order))
+    requests: list[Request] = []
+    ends = np.cumsum([piece.rows for piece in pieces])
+    for piece, own in zip(pieces, np.split(places, ends[:-1]), strict=True):
+        if len(order) == rows:
+            requests.append((piece, None, own))
+        elif len(wanted := np.flatnonzero(own >= 0)):
+            requests.append((piece, wanted, own[wanted]))
+    return requests
+
+
+def _windows(files: list[TableFile], plan: Plan, size: int) -> Generator[list[Piece], None, None]:
+    numbers = {file: number for number, file in enumerate(files)}
+    window, used = [], 0
+
+    def in_order(piece: Piece) -> tuple[int, int]:
+        # As runs need. Data that fits one window then shuffles alike in every format.
+        return numbers[piece.file], piece.first
+
+    with closing(_mixed(files, plan.rng(0)) if plan.shuffle else _ordered(files)) as pieces:
+        for piece in pieces:
+            window.append(piece)
+            if (used := used + piece.size) >= (size if plan.shuffle else size // 8):
+                yield sorted(window, key=in_order)
+                window, used = [], 0
+    if window:
+        yield sorted(window, key=in_order)
+
+
+def _ordered(files: list[TableFile]) -> Generator[Piece, None, None]:
+    for file in files:
+        yield from file.pieces()
+        for run in file.runs():
+            yield from run.pieces
+
+
+def _mixed(files: list[TableFile], rng: np.random.Generator) -> Generator[Piece, None, None]:
+    loose = [piece for file in files for piece in file.pieces()]
+    runs = [run for file in files for run in file.runs()]
+    scattered = (loose[number] for number in rng.permutation(len(loose)))
+    streams = [(scattered, sum(piece.size for piece in loose))]
+    streams += [(runs[number].pieces, runs[number].size) for number in rng.permutation(len(runs))]
+    return interleave(streams, _OPEN_RUNS, rng)

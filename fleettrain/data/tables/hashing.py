@@ -1,0 +1,198 @@
+"""The id of a value in a column. docs/tabular.md specifies it, and saved models depend on it."""
+
+import unicodedata
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numba import int64, uint64
+
+from fleettrain.data.clicks.native import (
+    MINUS,
+    POINT,
+    SPACE,
+    ZERO,
+    byte,
+    first_byte,
+    helper,
+    kernel,
+    word,
+)
+from fleettrain.data.tables import cells
+
+_TRUE, _TITLE_TRUE, _UPPER_TRUE, _FALSE, _TITLE_FALSE, _UPPER_FALSE = (
+    np.uint64(int.from_bytes(spelling, "little"))
+    for spelling in (b"true", b"True", b"TRUE", b"false", b"False", b"FALSE")
+)
+_HIGH_BITS = np.uint64(0x8080808080808080)
+
+
+class Hasher:
+    """Gives the ids of the column called `name`."""
+
+    def __init__(self, name: str) -> None:
+        self._seed = 0
+        self._seed = int(self(pa.array([name]))[0])
+        self.missing = int(self(pa.array([""]))[0])
+
+    def __call__(self, column: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
+        """An int64 id for each value. Raises `BadCell`."""
+        out = np.empty(len(column), np.int64) if out is None else out
+        if column.null_count == len(column):
+            out[:] = self.missing
+            return out
+        if not (isinstance(column, pa.DictionaryArray) and self._repeats(column, out)):
+            column = cells.decoded(column)
+            if pa.types.is_integer(column.type):
+                self._integers(_filled(column), out)
+            elif pa.types.is_floating(column.type):
+                self._floats(column, out)
+            else:
+                self._texts(column, out)
+        return out if not column.null_count else self._mark_missing(column, out)
+
+    def _mark_missing(self, column: pa.Array, out: np.ndarray) -> np.ndarray:
+        np.copyto(out, self.missing, where=np.asarray(column.is_null()))
+        return out
+
+    def _repeats(self, column: pa.DictionaryArray, out: np.ndarray) -> bool:
+        """Hash each distinct value once, if that is less work."""
+        if len(column.dictionary) <= len(column):
+            with suppress(cells.BadCell):  # the plain way knows the row
+                self(column.dictionary).take(_filled(column.indices), out=out, mode="clip")
+                return True
+        return False
+
+    def _integers(self, values: np.ndarray, out: np.ndarray) -> None:
+        signed = values.dtype != np.uint64
+        values = np.ascontiguousarray(values, np.int64 if signed else np.uint64)
+        _hash_integers(values.ctypes.data, signed, self._seed, out)
+
+    def _floats(self, column: pa.Array, out: np.ndarray) -> None:
+        values = column.to_numpy(zero_copy_only=False)
+        cells.refuse(
+            np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1),
+            column,
+            "is a float too large to be exact, so this id has lost digits. Store the column as "
+            'text or integers: in pandas, dtype=str, or "Int64" where values are missing.',
+        )
+        whole = values == np.floor(values)
+        self._integers(np.where(whole, values, 0), out)
+        if not whole.all():
+            out[~whole] = self(cells.text(pa.array(values[~whole])))
+
+    def _texts(self, column: pa.Array, out: np.ndarray) -> None:
+        if pa.types.is_temporal(column.type) and not pa.types.is_date(column.type):
+            cause = "is a time, which each format spells otherwise. Store it as text or a number."
+            cells.refuse(np.asarray(column.is_valid()), column, cause)
+        if self._hash_bytes(column := cells.text(column), out):
+            # Beyond ASCII, one text has several spellings.
+            distinct = column.dictionary_encode()
+            values = distinct.dictionary.to_pylist()
+            normal = [unicodedata.normalize("NFC", value) for value in values]
+            if normal != values:
+                self._hash_bytes(pa.array(normal, pa.large_string()).take(distinct.indices), out)
+
+    def _hash_bytes(self, column: pa.Array, out: np.ndarray) -> bool:
+        _, offsets, data = column.buffers()
+        kind = np.dtype(np.int32 if column.type == pa.string() else np.int64)
+        ends = np.frombuffer(offsets, kind, len(column) + 1, column.offset * kind.itemsize)
+        address = 0 if data is None else data.address
+        return _hash_texts(address, ends.astype(np.int64), self._seed, out)
+
+
+def _filled(integers: pa.Array) -> np.ndarray:
+    return (integers.fill_null(0) if integers.null_count else integers).to_numpy()
+
+
+@helper
+def _mix(x: Any) -> Any:
+    """SplitMix64's finaliser."""
+    x = (x ^ x >> uint64(30)) * uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> uint64(27)) * uint64(0x94D049BB133111EB)
+    return x ^ x >> uint64(31)
+
+
+@helper
+def _integer_id(seed: Any, size: Any, negative: bool) -> int:
+    return int64(_mix((_mix(seed) if negative else seed) + size) >> uint64(1))
+
+
+@kernel
+def _hash_integers(address: int, signed: bool, seed: int, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        value = word(address + 8 * row)
+        negative = signed & (int64(value) < 0)
+        out[row] = _integer_id(uint64(seed), uint64(0) - value if negative else value, negative)
+
+
+@helper
+def _word(at: int, end: int, limit: int) -> Any:
+    """Up to eight bytes before `end`, padded with zeros. Memory from `limit` on is not ours."""
+    if at + 8 <= limit:
+        return word(at) & ~uint64(0) >> uint64(64 - 8 * (end - at if end - at < 8 else 8))
+    value = uint64(0)
+    for place in range(end - at):
+        value |= uint64(byte(at + place)) << uint64(8 * place)
+    return value
+
+
+@helper
+def _whole_number(at: int, end: int) -> tuple[bool, Any]:
+    """Whether this is `0|[1-9][0-9]*`, then perhaps `.00`, and below 2**64; and its value."""
+    start, value = at, uint64(0)
+    while at < end and 0 <= byte(at) - ZERO <= 9:
+        digit = uint64(byte(at) - ZERO)
+        if value > (~uint64(0) - digit) // uint64(10):
+            return False, value
+        value = value * uint64(10) + digit
+        at += 1
+    if at == start or (byte(start) == ZERO and at > start + 1):
+        return False, value
+    if at + 1 < end and byte(at) == POINT:
+        at += 1
+        while at < end and byte(at) == ZERO:
+            at += 1
+    return at == end, value
+
+
+@kernel
+def _hash_texts(address: int, ends: np.ndarray, column: int, out: np.ndarray) -> bool:
+    """Returns whether any text is not ASCII."""
+    seed, limit, bits = uint64(column), address + ends[len(out)], uint64(0)
+    for row in range(len(out)):
+        at, end = address + ends[row], address + ends[row + 1]
+        while at < end and byte(at) <= SPACE:
+            at += 1
+        while at < end and byte(end - 1) <= SPACE:
+            end -= 1
+        length = end - at
+        state = _mix(seed + uint64(length + 1) * uint64(0x9E3779B97F4A7C15))
+        if length:
+            first = _word(at, end, limit)
+            digits = first ^ uint64(0x3030303030303030)
+            others = ((digits + uint64(0x7676767676767676)) | digits) & _HIGH_BITS
+            count = first_byte(others) if others else 8  # of the digits that it starts with
+            if count == length and (length == 1 or byte(at) != ZERO):
+                digits <<= uint64(64 - 8 * count)  # then join them into pairs, fours and eight
+                digits = (digits * uint64(10 << 8 | 1) >> uint64(8)) & uint64(0x00FF00FF00FF00FF)
+                digits = digits * uint64(100 << 16 | 1) >> uint64(16) & uint64(0x0000FFFF0000FFFF)
+                out[row] = _integer_id(seed, digits * uint64(10000 << 32 | 1) >> uint64(32), False)
+                continue
+            minus = byte(at) == MINUS
+            if minus or count == 8 or (count < length and byte(at + count) == POINT):
+                whole, size = _whole_number(at + minus, end)
+                if whole:
+                    out[row] = _integer_id(seed, size, minus and size > 0)
+                    continue
+            if first == _TITLE_TRUE or first == _UPPER_TRUE:  # noqa: SIM109
+                first = _TRUE if length == 4 else first
+            elif first == _TITLE_FALSE or first == _UPPER_FALSE:  # noqa: SIM109
+                first = _FALSE if length == 5 else first
+            state, bits = _mix(state ^ first), bits | first
+            for place in range(at + 8, end, 8):
+                following = _word(place, end, limit)
+                state, bits = _mix(state ^ following), bits | following
+        out[row] = int64(state >> uint64(1))
+    return bits & _HIGH_BITS != 0
