@@ -7,7 +7,7 @@ from fleettrain.compat.fleetrun import protect_logs
 from fleettrain.utils.lazy import lazy_exports
 
 __version__ = "0.2.0"
-__all__ = ["Callback", "State", "Trainer", "parse_train_configs"]
+__all__ = ["Callback", "State", "Trainer", "Validation", "parse_train_configs"]
 
 protect_logs()  # at once, as the script may fail before it makes a Trainer
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fleettrain.config import parse_train_configs
     from fleettrain.core.state import State
     from fleettrain.trainer.trainer import Trainer
+    from fleettrain.trainer.validation import Validation
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -29,6 +30,7 @@ __getattr__, __dir__ = lazy_exports(
         "Callback": "callbacks.base",
         "State": "core.state",
         "Trainer": "trainer.trainer",
+        "Validation": "trainer.validation",
         "parse_train_configs": "config",
     },
 )

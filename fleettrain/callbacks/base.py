@@ -108,6 +108,9 @@ class Callback:
     def on_epoch_end(self, state: State) -> None:
         """`state.metrics` is the epoch's entry in the history, the same on every rank."""
 
+    def on_results(self, state: State) -> None:
+        """`state.metrics` is a new entry in the history: of an epoch, or of a validation in one."""
+
     def on_fit_end(self, state: State) -> None:
         """Training has ended without an error."""
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.callbacks.early_stopping import EarlyStopping
-from fleettrain.callbacks.options import check_positive, direction
+from fleettrain.callbacks.monitor import direction, validation_loss, watched_value
+from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.tensors import to_numpy
 from fleettrain.core.state import Snapshot, State
 from fleettrain.errors import CheckpointError, ConfigError, NonFiniteError, check_counts
@@ -27,7 +28,7 @@ from fleettrain.utils.log import say
 class Checkpoint(Callback):
     """Saves the run as it goes, and resumes from the newest whole checkpoint when it is run again.
 
-    It saves after each epoch, before validation, when training stops, and on SIGTERM or Ctrl-C.
+    It saves after each epoch, around each validation, when training stops, and on a signal to end.
 
     Args:
         dir: a folder or an fsspec URL, for one run.
@@ -108,38 +109,36 @@ class Checkpoint(Callback):
         return None
 
     def _choose_goal(self, state: State) -> tuple[str, str] | None:
-        names = state.metric_names
         stoppers = [each for each in state.callbacks if isinstance(each, EarlyStopping)]
         watched = {each.monitor: each.mode for each in stoppers}
         if len(watched) > 1 and not self.monitor:
             raise ConfigError(
                 f"pass Checkpoint(monitor=) to say which of {', '.join(watched)} picks the best"
             )
-        monitor = self.monitor or next(iter(watched), "val_loss" if "val_loss" in names else None)
-        return (
-            (monitor, direction(monitor, self.mode or watched.get(monitor), names))
-            if monitor
-            else None
-        )
+        monitor = self.monitor or next(iter(watched), None)
+        monitor = monitor or validation_loss(state.metric_names, "Checkpoint(monitor=)")
+        if monitor is None:
+            return None
+        return monitor, direction(monitor, self.mode or watched.get(monitor), state)
 
     def on_fit_start(self, state: State) -> None:
         self._goal, self._first_step = self._choose_goal(state), state.step
-        self._saved, self._saved_at = (state.step, state.epoch), time.monotonic()
+        self._saved, self._saved_at = _reached(state), time.monotonic()
         # Buffers such as attention masks hold infinities on purpose.
         buffers = state.model.state_dict().items() if state.is_main else ()
         weights = dict(state.model.named_parameters())
         self._masks = {n for n, t in buffers if n not in weights and not _finite(to_numpy(t))}
 
-    def on_epoch_end(self, state: State) -> None:
-        if self._goal:
-            self._score = Score(*self._goal, float(state.metrics[self._goal[0]]))
+    def on_results(self, state: State) -> None:
+        if self._goal and (value := watched_value(self._goal[0], state)) is not None:
+            self._score = Score(*self._goal, value)
 
     def on_boundary(self, state: State) -> None:
         if state.requests:
             self._answer(state)
         if self._is_saved(state):
             return
-        if state.stopping or state.validating or state.epoch != self._saved[1]:
+        if state.stopping or state.validating or _reached(state)[1:] != self._saved[1:]:
             self._save(state)
         elif state.epoch_step == state.steps_per_epoch:
             pass  # the end of the epoch is about to be saved
@@ -153,7 +152,7 @@ class Checkpoint(Callback):
     def _is_saved(self, state: State) -> bool:
         # Without a step or a result of its own, a call must not write over the last one's end.
         idle = state.step == self._first_step and not state.history
-        return idle or (state.step, state.epoch) == self._saved
+        return idle or _reached(state) == self._saved
 
     def _answer(self, state: State) -> None:
         if self._failed in state.requests:
@@ -198,7 +197,7 @@ class Checkpoint(Callback):
                 self._writes[-1].add_done_callback(report)
 
         state.on_main(start)
-        self._saved, self._saved_at = (state.step, state.epoch), time.monotonic()
+        self._saved, self._saved_at = _reached(state), time.monotonic()
 
     def _write(self, step: int, tree: Any, parts: Iterator[Any], score: Score | None) -> None:
         def checked(name: str, weights: Any) -> Any:
@@ -220,6 +219,10 @@ class Checkpoint(Callback):
     def _wait(self) -> None:
         while self._writes:
             self._writes.pop(0).result()
+
+
+def _reached(state: State) -> tuple[int, int, int]:
+    return state.step, state.epoch, len(state.history)
 
 
 def _place(tree: Any) -> Place:

@@ -50,7 +50,10 @@ class EMA(Callback):
         try:
             yield
         finally:
-            self._left_at = self._sums()
+            self._left_at = self._left_at or self._sums()
+
+    def on_fit_end(self, state: State) -> None:
+        self._left_at = self._sums()  # before another callback, on its way out, sets other weights
 
     def on_fit_start(self, state: State) -> None:
         """Start here, as a checkpoint may have brought weights but no averages."""

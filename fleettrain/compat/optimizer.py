@@ -4,6 +4,8 @@ Paddle keys that state by generated names, which shift whenever a model or an op
 again, and its `state_dict` is empty on 2.6 between a load and the first step.
 """
 
+import copy
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from fleettrain.utils import tree
 
 # CosineAnnealingWarmRestarts leaves these out of its state_dict.
 RESTART_COUNTERS = ("T_cur", "T_i")
+# How the attributes begin in which an optimizer keeps what it has learned.
+_STATE = ("_accumulators", "_master_weights", "_already_create")
 
 
 def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
@@ -38,8 +42,21 @@ def take_parameters(optimizer: Optimizer, fresh: Optimizer) -> None:
     """Make `optimizer` the same as `fresh`, but with its own state and its own learning rate."""
     if optimizer is not innermost(optimizer):
         take_parameters(optimizer.inner_optimizer, fresh.inner_optimizer)
-    kept = ("_accumulators", "_master_weights", "_already_create", "_learning_rate", "inner_")
+    kept = (*_STATE, "_learning_rate", "inner_")
     vars(optimizer).update({k: v for k, v in vars(fresh).items() if not k.startswith(kept)})
+
+
+def fresh_copy(optimizer: Optimizer) -> Optimizer:
+    """An optimizer with the same parameters and settings, but no state and a constant rate."""
+    inner = innermost(optimizer)
+    fresh = copy.copy(inner)
+    for name, value in vars(inner).items():
+        if name.startswith((*_STATE, "_learning_rate_map", "state")):
+            vars(fresh)[name] = (
+                defaultdict(dict) if isinstance(value, defaultdict) else type(value)()
+            )
+    fresh._learning_rate, fresh._use_multi_tensor = inner.get_lr(), False
+    return fresh
 
 
 def create_state(optimizer: Optimizer, parameters: Any) -> None:

@@ -1,6 +1,7 @@
 """A model's weights as host arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import paddle
@@ -12,6 +13,16 @@ from fleettrain.errors import CheckpointError
 
 def get_weights(model: paddle.nn.Layer) -> dict[str, np.ndarray]:
     return {name: to_numpy(tensor) for name, tensor in model.state_dict().items()}
+
+
+@contextmanager
+def weights_kept(model: paddle.nn.Layer) -> Iterator[None]:
+    """Put the weights back after the block."""
+    before = get_weights(model)
+    try:
+        yield
+    finally:
+        set_weights(model, before)
 
 
 def running_statistics(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:

@@ -1,6 +1,7 @@
 """The evaluation loop."""
 
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
@@ -8,42 +9,53 @@ from typing import Any
 from fleettrain.core import seeding
 from fleettrain.errors import DataError
 from fleettrain.metrics.tracker import SHARE_EVERY, MetricTracker
-from fleettrain.trainer.feed import Feed, Feeder
+from fleettrain.trainer.feed import Feed
 from fleettrain.trainer.run import Run
+from fleettrain.trainer.validation import Evaluation
+from fleettrain.utils.patching import patched
 
 _ROUND_SECONDS = 0.25  # ranks meet about this often, so that a request need not wait for the end
 
 
-def evaluate(run: Run, feeder: Feeder, entry: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The loss and the metrics. To validate, `fit` passes the epoch's `entry` to add them to."""
-    state, tracker = run.state, run.new_tracker()
-    rows, size, more = 0, 1, 1
-    with ExitStack() as weights, feeder.feed(run, training=False) as feed:
+def evaluate(
+    run: Run, sets: Sequence[Evaluation], entry: dict[str, Any], validating: bool = False
+) -> None:
+    """Add the loss and the metrics of each set to `entry`. `fit` is `validating`; a hook is not."""
+    with ExitStack() as weights:
         weights.enter_context(run.trained_weights())
+
+        def heed_requests() -> None:
+            weights.close()  # a boundary has the weights that training goes on with
+            names = run.state.group.gather(sorted(run.take_requests()))
+            run.show_requests(frozenset().union(*names))
+            weights.enter_context(run.trained_weights())
+
+        for each in sets:
+            results = _results(run, each, heed_requests if validating else None)
+            entry.update({each.prefix + name: value for name, value in results.items()})
+        # Hooks are not told of an evaluation that one of them has asked for.
+        if validating or (run.snapshots is None and run.results is None):
+            with patched(run, "results", entry):
+                run.hooks.call("on_eval_end")
+
+
+def _results(run: Run, each: Evaluation, heed_requests: Callable[[], None] | None) -> Any:
+    state, tracker = run.state, run.new_tracker(each.metrics)
+    rows, size, more = 0, 1, 1
+    with each.feeder.feed(run, training=False) as feed:
         seeding.seed_all(seeding.EVALUATION, run.seed, state.rank)
         while more:
             began = time.monotonic()
             batches, seen = _round(run, feed, tracker, size)
             slow = time.monotonic() - began > _ROUND_SECONDS
-            asks = entry is not None and bool(run.requested)
+            asks = heed_requests is not None and bool(run.requested)
             added, more, late, asked = state.group.count(seen, batches == size, slow, asks)
             rows, size = rows + added, max(size // 2, 1) if late else min(2 * size, SHARE_EVERY)
-            if asked:
-                weights.close()  # a boundary has the weights that training goes on with
-                names = state.group.gather(sorted(run.take_requests()))
-                run.show_requests(frozenset().union(*names))
-                weights.enter_context(run.trained_weights())
-        if not rows:
-            raise DataError("the evaluation data gave no rows")
-        results: dict[str, Any] = tracker.results()
-        if entry is not None:
-            entry.update({f"val_{name}": value for name, value in results.items()})
-        before, run.results = run.results, results if entry is None else entry
-        try:
-            run.hooks.call("on_eval_end")
-        finally:
-            run.results = before
-    return results
+            if asked and heed_requests:
+                heed_requests()
+    if not rows:
+        raise DataError("the evaluation data gave no rows")
+    return tracker.results()
 
 
 def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int, int]:

@@ -12,17 +12,19 @@ from fleettrain.metrics.tracker import SHARE_EVERY
 from fleettrain.strategies.engine import Agreement
 from fleettrain.trainer.call import FitCall
 from fleettrain.trainer.evaluate import evaluate
-from fleettrain.trainer.feed import Feed, Feeder
+from fleettrain.trainer.feed import Feed
 from fleettrain.trainer.learning_rate import LearningRate
 from fleettrain.trainer.run import Run
 from fleettrain.trainer.statistics import StatisticsGuard
+from fleettrain.trainer.validation import Evaluation
 
 
 @dataclass
 class Loop:
     run: Run
     call: FitCall
-    validation: Feeder | None
+    validation: list[Evaluation]
+    val_every_steps: int | None
     learning_rate: LearningRate
     check_model: Callable[[], None]  # that hooks have given it nothing that would go untrained
     on_first_batch: Callable[[Any], None] | None
@@ -38,7 +40,7 @@ class Loop:
             with call.feeder.feed(run, training=True) as feed:
                 whole = self.train(feed)
             if self.has_trained():
-                self.report(whole)
+                self.end_epoch(whole)
             elif whole and not state.epoch_step:
                 raise DataError(f"the training data gave no rows in epoch {state.epoch + 1}")
             if whole:
@@ -61,7 +63,13 @@ class Loop:
             with hooks.around("around_data"):
                 taken = feed.take(accumulate)
             batches = [batch for batch in taken if batch.rows]
-            agreed = self.boundary(bool(taken), sum(batch.rows for batch in batches))
+            rows = sum(batch.rows for batch in batches)
+            agreed = self.boundary(bool(taken), rows)
+            if state.validating and agreed.has_data and not state.stopping:
+                self.learning_rate.after_results(self.add_results())
+                hooks.call("on_results")
+                run.results = None
+                agreed = self.boundary(bool(taken), rows)  # to save the score, or to stop
             if state.stopping or not agreed.has_data:
                 return not agreed.has_data
             if self.on_first_batch and batches:
@@ -90,7 +98,9 @@ class Loop:
         with run.hooks.around("around_communication"):
             agreed = run.engine.agree(has_data, rows, asked)
         state.stopping |= limit is not None and state.step - self.call.first_step >= limit
-        state.validating = not agreed.has_data and bool(self.validation) and self.has_trained()
+        every = self.val_every_steps
+        due = self.validation and (not agreed.has_data or (every and state.step % every == 0))
+        state.validating = bool(due) and self.has_trained() and not self.has_results()
         run.show_requests(agreed.requests)
         return agreed
 
@@ -98,15 +108,29 @@ class Loop:
         """Whether this call of `fit` has taken steps in this epoch."""
         return self.run.state.epoch_step > 0 and self.run.state.step > self.call.first_step
 
-    def report(self, whole: bool) -> None:
-        """Validate, and add the epoch to the history."""
+    def has_results(self) -> bool:
+        """Whether the history has an entry for the present weights."""
+        state = self.run.state
+        return bool(state.history) and state.history[-1]["step"] == state.step
+
+    def add_results(self) -> dict[str, Any]:
+        """Validate, and add an entry to the history."""
         run, state = self.run, self.run.state
         run.results = entry = {"epoch": state.epoch, "step": state.step, **run.tracker.results()}
         if self.validation:
             state.validating = True
-            evaluate(run, self.validation, entry)
+            evaluate(run, self.validation, entry, validating=True)
             state.validating = False
         state.history.append(entry)
+        return entry
+
+    def end_epoch(self, whole: bool) -> None:
+        run, is_new = self.run, not self.has_results()
+        run.results = self.add_results() if is_new else run.state.history[-1]
+        if whole and is_new:
+            self.learning_rate.after_results(run.results)
         if whole:
-            self.learning_rate.after_epoch(entry)
+            self.learning_rate.after_epoch()
         run.hooks.call("on_epoch_end")
+        if is_new:
+            run.hooks.call("on_results")

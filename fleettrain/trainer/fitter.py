@@ -10,6 +10,7 @@ import paddle
 from fleettrain.compat.optimizer import scheduler_of
 from fleettrain.compat.rate import settings_of
 from fleettrain.core.recipe import Schedule
+from fleettrain.errors import ConfigError
 from fleettrain.trainer.call import FitCall, loaded_weights
 from fleettrain.trainer.defaults import DefaultOptimizer, check_optimizer
 from fleettrain.trainer.feed import Feeder
@@ -19,6 +20,7 @@ from fleettrain.trainer.modes import in_mode
 from fleettrain.trainer.resume import Resumer
 from fleettrain.trainer.run import Run
 from fleettrain.trainer.summary import summary
+from fleettrain.trainer.validation import Evaluation
 from fleettrain.utils.log import say
 
 
@@ -34,28 +36,29 @@ class Fitter:
         self._last: FitCall | None = None  # if it stopped within an epoch
 
     def fit(
-        self, feeder: Feeder, validation: Feeder | None, epochs: int | None, max_steps: int | None
+        self, call: FitCall, validation: list[Evaluation], val_every_steps: int | None
     ) -> list[dict[str, Any]]:
         run, state = self._run, self._run.state
-        call = FitCall(feeder, state.group, epochs, max_steps, run.seed)
-        self._reset(call, validation is not None)
+        for each in validation:
+            each.check_has_rows(run)
+        self._reset(call, validation)
         self._prepare_optimizer(call)
         resumer = Resumer(run, call)
-        rate = LearningRate(state, self._lr_interval, self._lr_monitor, epochs)
+        rate = LearningRate(state, self._lr_interval, self._lr_monitor, call.epochs)
         with self._training(call, resumer):
             for line in summary(run) if self._talks else ():
                 say(line)
             run.hooks.call("on_restore")
-            self._settle_vocabulary(feeder, validation)
+            self._settle_vocabulary(call.feeder, validation)
             describe = self._describe if self._talks else None
-            Loop(run, call, validation, rate, self._check_model, describe).fit()
+            Loop(run, call, validation, val_every_steps, rate, self._check_model, describe).fit()
         run.finished.append(resumer.finished())
         run.is_replaying = resumer.passed_over
         if self._last:
             call.identify()  # now, as its files may be gone by the next call
         return state.history
 
-    def _reset(self, call: FitCall, validates: bool) -> None:
+    def _reset(self, call: FitCall, validation: list[Evaluation]) -> None:
         """Forget what belonged to the last call, except the place in the same data."""
         run, state = self._run, self._run.state
         if not (self._last and call.goes_on_from(self._last)):
@@ -64,8 +67,10 @@ class Fitter:
         call.first_step, call.first_epoch = state.step, state.epoch
         state.history, state.requests, state.exception = [], frozenset(), None
         state.stopping = state.validating = False
-        names = run.tracker.names
-        state.metric_names = [*names, *(f"val_{name}" for name in names if validates)]
+        names = [*run.tracker.names, *(name for each in validation for name in each.names(run))]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"two results are called {twice[0]!r}: rename a validation set")
+        state.metric_names = names
         if run.has_lost_layers():  # as for another task, whose classes are its own
             run.vocabulary = {}
 
@@ -122,13 +127,13 @@ class Fitter:
         finally:
             run.snapshots, self._last = None, call if state.epoch_step else None
 
-    def _settle_vocabulary(self, feeder: Feeder, validation: Feeder | None) -> None:
+    def _settle_vocabulary(self, feeder: Feeder, validation: list[Evaluation]) -> None:
         """Keep the class numbers that the model has learned, unless it is given another task."""
         run = self._run
         feeder.reader.follow_in_training(run.vocabulary)
         run.vocabulary = feeder.reader.vocabulary()
-        if validation:
-            validation.reader.follow(run.vocabulary)
+        for each in validation:
+            each.feeder.reader.follow(run.vocabulary)
 
     def _check_model(self) -> None:
         if self._default and self._run.state.optimizer is self._default.optimizer:

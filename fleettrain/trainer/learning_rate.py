@@ -6,10 +6,11 @@ from typing import TypeGuard
 
 from paddle.optimizer import lr
 
+from fleettrain.callbacks.monitor import check_monitor, monitored, validation_loss
 from fleettrain.compat.optimizer import scheduler_of
 from fleettrain.compat.rate import rate_at
 from fleettrain.core.state import State
-from fleettrain.errors import ConfigError, suggest
+from fleettrain.errors import ConfigError
 
 _MOST_EPOCHS = 1000  # a schedule that is longer than this counts steps
 _FEWEST_STEPS = 4  # what an epoch of unknown length is taken to have, until it shows more
@@ -17,17 +18,18 @@ _SPENT = 1e-3  # of its peak: a rate that has stopped training
 
 
 class LearningRate:
-    """Once per update, or once per epoch if asked. `ReduceOnPlateau` always steps per epoch."""
+    """Once per update, or once per epoch if asked. `ReduceOnPlateau` steps with the results."""
 
     def __init__(
         self, state: State, interval: str | None, monitor: str | None, epochs: int | None
     ) -> None:
         optimizer, names = state.optimizer, state.metric_names
         self._optimizer, self._interval, self._epochs = optimizer, interval or "step", epochs or 0
-        self._monitor = monitor or ("val_loss" if "val_loss" in names else "loss")
-        if self._monitor not in names:
-            raise ConfigError(f"unknown lr_monitor {monitor!r}. {suggest(self._monitor, names)}")
-        scheduler = scheduler_of(optimizer)
+        scheduler, self._monitor = scheduler_of(optimizer), monitor or "loss"
+        if monitor:
+            check_monitor(monitor, state, "lr_monitor")
+        elif isinstance(scheduler, lr.ReduceOnPlateau):
+            self._monitor = validation_loss(names, "Trainer(lr_monitor=)") or "loss"
         if isinstance(scheduler, lr.ReduceOnPlateau) and scheduler.mode == "max" and not monitor:
             raise ConfigError(
                 "ReduceOnPlateau has mode='max', so it cannot be meant for the loss. Name its "
@@ -46,11 +48,14 @@ class LearningRate:
             if self._watching and epoch_step > _FEWEST_STEPS and epoch_step.bit_count() == 1:
                 _check_counts_steps(scheduler, self._epochs, epoch_step)
 
-    def after_epoch(self, results: Mapping[str, float]) -> None:
+    def after_results(self, results: Mapping[str, float]) -> None:
         scheduler = scheduler_of(self._optimizer)
         if isinstance(scheduler, lr.ReduceOnPlateau):
-            scheduler.step(results[self._monitor])
-        elif scheduler and self._interval == "epoch":
+            scheduler.step(monitored(self._monitor, results, "lr_monitor"))
+
+    def after_epoch(self) -> None:
+        scheduler = scheduler_of(self._optimizer)
+        if self._interval == "epoch" and _counts(scheduler):
             scheduler.step()
 
 

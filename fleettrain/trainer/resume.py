@@ -20,8 +20,8 @@ class Resumer:
 
     run: Run
     call: FitCall
-    #: The step and the epoch of the newest snapshot that was taken up.
-    newest: tuple[int, int] | None = None
+    #: The step, the epoch and the history's length of the newest snapshot that was taken up.
+    newest: tuple[int, int, int] | None = None
     #: Whether an earlier run of the script finished this call, and went on to another.
     passed_over: bool = False
     _record: dict[str, Any] | None = None  # of a call that is passed over
@@ -50,9 +50,10 @@ class Resumer:
         if not found or found["progress"]["fit_index"] < index:
             return False
         progress, saved = found["progress"], found["run"]
-        if self.newest and (progress["step"], progress["epoch"]) <= self.newest:
+        age = progress["step"], progress["epoch"], len(progress["history"])
+        if self.newest and age <= self.newest:
             return False
-        self.newest = progress["step"], progress["epoch"]
+        self.newest = age
         later = progress["fit_index"] > index
         # The first release recorded no calls, so its checkpoints are taken on trust.
         record = saved and (saved["finished"][index] if later else saved["call"])

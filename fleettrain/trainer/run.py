@@ -57,8 +57,9 @@ class Run:
         self.unreached = False  # the model has weights that the script has not got to yet
         self._known = self._parameter_names()
 
-    def new_tracker(self) -> MetricTracker:
-        return MetricTracker(self._metrics, self.state.group, self.objective.loss)
+    def new_tracker(self, metrics: Any = None) -> MetricTracker:
+        metrics = self._metrics if metrics is None else metrics
+        return MetricTracker(metrics, self.state.group, self.objective.loss)
 
     def begin_epoch(self) -> None:
         """Leave the rest of this epoch, if it has begun."""

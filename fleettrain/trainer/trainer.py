@@ -1,40 +1,45 @@
 """The Trainer."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal, TypeAlias
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, Literal
 
+import numpy as np
 import paddle
-from numpy.typing import ArrayLike
-from paddle.io import DataLoader, Dataset
 from paddle.static import InputSpec
 
+from fleettrain.callbacks.amp import AMP
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.progress import ProgressBar
+from fleettrain.callbacks.recompute import Recompute
+from fleettrain.compat.optimizer import fresh_copy
 from fleettrain.core import seeding
 from fleettrain.core.objective import Objective
-from fleettrain.core.ragged import Ragged
+from fleettrain.core.recipe import Schedule
+from fleettrain.core.weights import weights_kept
 from fleettrain.cpu import tuning
 from fleettrain.data.adapters.adapt import as_reader
 from fleettrain.data.identity import check_ranks
-from fleettrain.data.plan import Reader
 from fleettrain.distributed.environment import detect_role
 from fleettrain.distributed.joining import expect, first_call
-from fleettrain.errors import ConfigError, check_counts
+from fleettrain.errors import ConfigError, NonFiniteError, check_counts
+from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.strategies.options import Strategy
 from fleettrain.trainer import defaults, saving
+from fleettrain.trainer.call import FitCall
 from fleettrain.trainer.device import use_device
 from fleettrain.trainer.evaluate import evaluate
 from fleettrain.trainer.feed import Feeder
+from fleettrain.trainer.find_lr import FoundRate, Sweep
 from fleettrain.trainer.fitter import Fitter
 from fleettrain.trainer.predict import predict
 from fleettrain.trainer.run import Run
-
-Field: TypeAlias = ArrayLike | Ragged | Mapping[str, ArrayLike]
-Data: TypeAlias = Reader | Dataset | DataLoader | Sequence[Field] | Mapping[str, Field] | ArrayLike
-Metric: TypeAlias = str | paddle.metric.Metric | Callable[..., object]
+from fleettrain.trainer.types import Data, Metrics
+from fleettrain.trainer.validation import Evaluation, Validation, sets_of
 
 
 class Trainer:
@@ -80,7 +85,7 @@ class Trainer:
         optimizer: paddle.optimizer.Optimizer | None = None,
         *,
         loss: Callable[..., paddle.Tensor | Mapping[str, object]] | None = None,
-        metrics: Metric | Sequence[Metric] | Mapping[str, Metric] | None = None,
+        metrics: Metrics | None = None,
         labels: str | Sequence[str] | int | None = None,
         callbacks: Sequence[Callback] = (),
         strategy: Strategy | None = None,
@@ -119,6 +124,18 @@ class Trainer:
         self.rank, self.world_size = role.rank, role.world_size
         self.is_main = role.rank == 0 and role.kind == "worker"
         self._started = False
+        self._progress = progress
+        self._like = partial(
+            Trainer,
+            model,
+            loss=loss,
+            metrics=[],
+            labels=labels,
+            accumulate=accumulate,
+            seed=seed,
+            device=device,
+            progress=False,
+        )
 
     @property
     def optimizer(self) -> paddle.optimizer.Optimizer | None:
@@ -128,13 +145,14 @@ class Trainer:
     def fit(
         self,
         data: Data,
-        val_data: Data | None = None,
+        val_data: Data | Validation | Sequence[Validation] | None = None,
         *,
         epochs: int | None = None,
         max_steps: int | None = None,
         batch_size: int = 32,
         global_batch_size: int | None = None,
         shuffle: bool = True,
+        val_every_steps: int | None = None,
     ) -> list[dict[str, float]]:
         """Train until `epochs` or `max_steps`, whichever comes first; for one epoch without either.
 
@@ -143,16 +161,18 @@ class Trainer:
         Args:
             data: a tuple or dict of arrays, a `Dataset`, `IterableDataset` or `DataLoader`, or a
                 reader from `fleettrain.data`. Give every rank all of it.
-            val_data: the same, to evaluate after each epoch.
+            val_data: the same, to evaluate after each epoch; or a list of named `Validation` sets.
             epochs: counted from the start of this call, across resumes.
             max_steps: optimizer updates, counted in the same way.
             batch_size: rows for each process. A `DataLoader` has its own.
             global_batch_size: rows over all processes, in place of `batch_size`. The result is then
                 the same at any world size.
             shuffle: whether each epoch has its own order. A `DataLoader` or a stream has its own.
+            val_every_steps: also validate after this many steps.
 
         Returns:
-            For each epoch, a dict of "epoch", "step", "loss", the metrics, and those with "val_".
+            For each epoch and each validation within one, a dict of "epoch", "step", "loss",
+            the metrics, and those with "val_".
 
         Example:
             >>> history = trainer.fit(ImageFolder("train"), ImageFolder("val"), epochs=10)
@@ -160,11 +180,18 @@ class Trainer:
         """
         check_counts(0, epochs=epochs, max_steps=max_steps)
         epochs = 1 if epochs is None and max_steps is None else epochs
-        with self._call("fit"):
+        check_counts(val_every_steps=val_every_steps)
+        if val_every_steps and val_data is None:
+            raise ConfigError("val_every_steps needs val_data")
+        with self._call("fit") as run:
             sizes = batch_size, global_batch_size
             feeder = self._feeder(data, *sizes, shuffle)
-            validation = None if val_data is None else self._feeder(val_data, *sizes)
-            return self._fitter.fit(feeder, validation, epochs, max_steps)
+            validation = [
+                Evaluation(self._feeder(own, *sizes), metrics, prefix)
+                for own, metrics, prefix in sets_of(val_data)
+            ]
+            call = FitCall(feeder, self.state.group, epochs, max_steps, run.seed)
+            return self._fitter.fit(call, validation, val_every_steps)
 
     def evaluate(
         self, data: Data, batch_size: int = 32, *, global_batch_size: int | None = None
@@ -176,7 +203,9 @@ class Trainer:
         with self._call("evaluate") as run:
             feeder = self._feeder(data, batch_size, global_batch_size)
             feeder.reader.follow(run.vocabulary)
-            return evaluate(run, feeder)
+            results: dict[str, float] = {}
+            evaluate(run, [Evaluation(feeder)], results)
+            return results
 
     def predict(
         self, data: Data, batch_size: int = 32, *, global_batch_size: int | None = None
@@ -190,6 +219,59 @@ class Trainer:
             feeder = self._feeder(data, batch_size, global_batch_size, ordered=True)
             feeder.reader.follow(run.vocabulary)
             return predict(run, feeder)
+
+    def find_lr(
+        self,
+        data: Data,
+        *,
+        min_lr: float = 1e-6,
+        max_lr: float = 10.0,
+        steps: int = 100,
+        batch_size: int = 32,
+        global_batch_size: int | None = None,
+    ) -> FoundRate:
+        """Suggest a learning rate, from a short run at rising rates, and print its curve.
+
+        The model, the optimizer and the callbacks are left as they were.
+
+        Args:
+            data, batch_size, global_batch_size: as for `fit`.
+            min_lr, max_lr, steps: the first and the last rate, and how many to try.
+
+        Example:
+            >>> rate = Trainer(model).find_lr(data)
+            >>> rate.plot("lr.png")
+            >>> Trainer(model, Adam(rate, parameters=model.parameters())).fit(data)
+        """
+        check_counts(2, steps=steps)
+        if not 0 < min_lr < max_lr:
+            raise ConfigError(f"find_lr needs 0 < min_lr < max_lr, not {min_lr} and {max_lr}")
+        if sparse_layers(self.model):
+            raise ConfigError(
+                "find_lr cannot put a sparse table back as it was, for it keeps no copy of one. "
+                "Compare short calls of fit on new models instead."
+            )
+        sweep = Sweep(np.geomspace(min_lr, max_lr, steps).tolist())
+        with self._call("find_lr") as run, weights_kept(run.objective):
+            rows = global_batch_size or batch_size * self.world_size
+            own = self.optimizer or defaults.DefaultOptimizer(run.objective).begin_fit(
+                Schedule(rows * run.context.accumulate, None, steps)
+            )
+            # Those that the model may need to fit into memory; others would log, save or stop.
+            kept = [copy.copy(c) for c in run.callbacks if isinstance(c, AMP | Recompute)]
+            trial = self._like(fresh_copy(own), callbacks=[*kept, sweep])
+            with suppress(NonFiniteError):
+                trial.fit(
+                    data,
+                    max_steps=steps,
+                    batch_size=batch_size,
+                    global_batch_size=global_batch_size,
+                )
+            self.state.group.barrier()
+        found = sweep.result()
+        if self._progress:
+            run.say(found.chart())
+        return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, the sparse tables, the fields' roles and the class names.

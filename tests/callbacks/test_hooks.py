@@ -32,7 +32,8 @@ def test_the_order_of_the_hooks():
         *("around_fit", "on_restore", "on_fit_start", "on_epoch_start", "around_data", *boundary),
         *("on_step_start", "around_forward", "on_backward_start", "around_backward"),
         *("on_gradients", "around_update", "on_step_end", "around_data", *boundary),
-        *("around_eval", "around_forward", "on_eval_end", "on_epoch_end", *boundary, "on_fit_end"),
+        *("around_eval", "around_forward", "on_eval_end", "on_epoch_end", "on_results"),
+        *(*boundary, "on_fit_end"),
     ]
 
 
