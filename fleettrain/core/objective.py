@@ -30,7 +30,8 @@ class _Method(paddle.nn.Layer):
 
 
 def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    structure = repr(tree.map_leaves(lambda _: 0, (args, kwargs)))
+    # A hash, because Paddle 3 puts the text through `format`, which fails on braces.
+    structure = str(hash(repr(tree.map_leaves(lambda _: 0, (args, kwargs)))))
     with working_super():
         return method(*tree.map_leaves(for_executor, (args, kwargs)), structure)
 
