@@ -29,6 +29,7 @@ def build(monkeypatch):
         monkeypatch.setattr(programs.Memory, "start", lambda _, p: startups.append(p))
         strategy = fleet_strategy if resolved else options.resolve(fleet_strategy, context)
         batch = paddle.to_tensor(cases.X), paddle.to_tensor(cases.Y)
+        context.objective(batch)  # the rehearsal, from which the loss learns its labels' layout
         built = graph.Graph(context, strategy, programs.Memory(), batch)
         made = *startups, built.differentiate.program, built.update.program
         return [operations(program) for program in made]

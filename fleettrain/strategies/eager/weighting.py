@@ -6,7 +6,7 @@ import paddle
 
 from fleettrain.core.loss import Loss, StepOutput
 
-#: A number on the host, or a float32 tensor on the device.
+#: A number on the host, or a float32 scalar on the device.
 Factor: TypeAlias = "float | paddle.Tensor"
 
 
@@ -20,7 +20,7 @@ def weight_of(output: StepOutput, rows: int, loss: Loss, alone: bool) -> Factor:
     if isinstance(weight, paddle.Tensor) and not weight.place.is_cpu_place():
         from_paddle = getattr(loss.function, "__module__", "").startswith("paddle.")
         if alone or from_paddle or loss.is_default:
-            return weight.detach().astype("float32")
+            return _scalar(weight)
     return float(weight)
 
 
@@ -35,5 +35,9 @@ def read(loss: paddle.Tensor, weight: Factor) -> tuple[float, float]:
     """Both values, with one read from the device."""
     if isinstance(weight, float):
         return loss.item(), weight
-    both = paddle.concat([each.astype("float32").reshape([1]) for each in (loss.detach(), weight)])
-    return tuple(both.numpy().tolist())
+    return tuple(paddle.stack([_scalar(loss), weight]).numpy().tolist())
+
+
+def _scalar(value: paddle.Tensor) -> paddle.Tensor:
+    value = value.detach() if value.dtype == paddle.float32 else value.detach().astype("float32")
+    return value.sum() if value.ndim else value
