@@ -93,11 +93,14 @@ def zero_gradient(parameter: paddle.Tensor) -> None:
     parameter._copy_gradient_from(paddle.zeros_like(parameter))
 
 
-def mean_cross_entropy(logits: paddle.Tensor, label: paddle.Tensor) -> paddle.Tensor:
+def cross_entropies(logits: paddle.Tensor, label: paddle.Tensor, axis: int) -> paddle.Tensor:
     """The kernel of `F.cross_entropy`, without the masks that it computes and then discards."""
     if not paddle.in_dynamic_mode():
-        return paddle.nn.functional.cross_entropy(logits, label, reduction="none").mean()
+        return paddle.nn.functional.cross_entropy(logits, label, reduction="none", axis=axis)
     ops = paddle._C_ops
-    return ops.mean_all(
-        ops.cross_entropy_with_softmax(logits, label, False, True, True, -100, -1)[1]
-    )
+    return ops.cross_entropy_with_softmax(logits, label, False, True, True, -100, axis)[1]
+
+
+def mean_all(tensor: paddle.Tensor) -> paddle.Tensor:
+    """`paddle.mean` of an eager tensor, without its checks."""
+    return paddle._C_ops.mean_all(tensor)

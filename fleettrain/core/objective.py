@@ -1,6 +1,7 @@
 """How a batch meets the model and its loss."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from copy import copy
 from typing import Any
 
@@ -102,15 +103,19 @@ class Objective(paddle.nn.Layer):
     def _step(self, batch: Any) -> StepOutput:
         # The step gets a dict of its own, from which it may pop.
         own = copy(batch) if isinstance(batch, (dict, list)) else batch
-        if self.compiles:
-            result = _run_compiled(self.compiled_step, (own,), {})
-        elif self.fields.is_new(batch, self.training):
-            with self.fields.watching_step(batch, self.training):
-                result = self.model.training_step(own)
+        if isinstance(batch, Mapping):
+            weights = batch.get(WEIGHT_KEY)
         else:
-            result = self.model.training_step(own)
+            weights = getattr(batch, WEIGHT_KEY, None)
+        compiled = self._compiled_step if self.compiles else None
+        is_new = self.fields.is_new(batch, self.training)
+        with self.fields.watching_step(batch, self.training) if is_new else nullcontext():
+            outcome = self.loss.of_step(
+                self.model.training_step, own, weights, compiled, eager=is_new
+            )
         if roles := self.fields.labelled(batch, self.training):
             self.fields.seen.add(roles.select(as_dict(batch) if roles.named else batch))
-        if isinstance(batch, Mapping):
-            return self.loss.of_step(result, batch.get(WEIGHT_KEY))
-        return self.loss.of_step(result, getattr(batch, WEIGHT_KEY, None))
+        return outcome
+
+    def _compiled_step(self, batch: Any) -> Any:
+        return _run_compiled(self.compiled_step, (batch,), {})

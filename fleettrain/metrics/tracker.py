@@ -1,125 +1,169 @@
-"""The loss and the metrics of one pass over the data."""
+"""The loss and the metrics of one epoch or one evaluation."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
-from fleettrain.compat.tensors import to_numpy
 from fleettrain.core.loss import Loss, StepOutput
+from fleettrain.core.loss.arguments import as_column
 from fleettrain.distributed.group import Group
-from fleettrain.errors import ConfigError, suggest
-from fleettrain.metrics.builtin import Auc, Mean, TopK
-from fleettrain.metrics.paddle_metric import PaddleMetric
+from fleettrain.errors import ConfigError
+from fleettrain.metrics.base import BuiltIn
+from fleettrain.metrics.function import BatchMean, FunctionMetric, name_of
+from fleettrain.metrics.losses import LossTotal
+from fleettrain.metrics.naming import built_in, named
+from fleettrain.metrics.paddle_metric import PaddleMetric, on_host
+from fleettrain.metrics.pairs import Pair, pairs_for
 from fleettrain.utils import tree
 
 #: Steps between the exchanges that metric objects need.
 SHARE_EVERY = 50
 
-_BUILT_IN: dict[str, Callable[[], TopK | Auc]] = {
-    "accuracy": lambda: TopK(1),
-    "top5": lambda: TopK(5),
-    "auc": Auc,
-}
 _HELD_VALUES = 1 << 20
-_HELD_PASSES = 256
-
-
-def _first(value: Any) -> Any:
-    return value if isinstance(value, paddle.Tensor) else next(tree.leaves(value))
+_HELD_BATCHES = 256
 
 
 class MetricTracker:
-    """Holds outputs on the device and reads many at once, so that a step never waits for it."""
+    """Holds outputs on the device and reads many at once, so that a step never waits for it.
+
+    Args:
+        metrics: what the Trainer's `metrics=` takes.
+        group: the ranks, each of which has a tracker.
+        loss: shows how to read the outputs, and whether the loss is a sum.
+    """
 
     def __init__(self, metrics: Any, group: Group, loss: Loss) -> None:
-        self._group = group
-        self._counted: dict[str, Any] = {"loss": Mean()}
-        self._on_host: list[TopK | Auc] = []
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._group, self._loss, self._total = group, loss, LossTotal()
+        self._built_in: dict[str, tuple[BuiltIn, int | None]] = {}  # each with its turn
+        self._functions: dict[str, FunctionMetric] = {}
         self._objects: list[PaddleMetric] = []
-        self._means: list[tuple[str, Any, Any]] = []  # name, value, weight
-        self._pairs: list[tuple[paddle.Tensor, paddle.Tensor]] = []
-        self._held = _HELD_VALUES  # the first pass is read at once, so that a mistake shows early
-        if isinstance(metrics, Mapping):
-            named = list(metrics.items())
-        else:
-            named = [
-                (None, m) for m in (metrics if isinstance(metrics, list | tuple) else [metrics])
-            ]
-        for name, metric in named:
-            self._include(name, metric)
+        for entry in named(metrics):
+            self._include(*entry)
+        # By the name of the metric and then of the result, as several outputs give several.
+        self._counted = {name: {name: metric} for name, (metric, _) in self._built_in.items()}
+        self._pairs: dict[str, dict[str, Pair]] | None = None
+        self._needed: set[int] = set()
+        self._batches: list[tuple[Any, Any, Any, int]] = []  # output, label, weights, rows
+        self._held = _HELD_VALUES  # the first batch is read at once, so that a mistake shows early
 
-    def _include(self, name: str | None, metric: Any) -> None:
-        if isinstance(metric, str):
-            if metric not in _BUILT_IN:
-                raise ConfigError(f"unknown metric {metric!r}. {suggest(metric, _BUILT_IN)}")
-            self._count(name or metric, _BUILT_IN[metric]())
-        elif type(metric) is paddle.metric.Accuracy:
-            for own_name, k in zip(metric.name(), metric.topk, strict=True):
-                self._count(name or own_name, TopK(k))
-        elif type(metric) is paddle.metric.Auc:
-            self._count(name or metric.name(), Auc())
-        elif hasattr(metric, "accumulate"):
-            self._objects.append(PaddleMetric(metric, self._group))
-        elif callable(metric):
-            name = name or getattr(metric, "__name__", type(metric).__name__.lower())
-            self._count(name, Mean())
-            self._functions[name] = metric
+    def _include(self, name: str | None, shared: bool, turn: int | None, metric: Any) -> None:
+        taken = self.names
+        if found := built_in(metric):
+            for own, each in found:
+                full = own if name is None else f"{name}_{own}" if shared or found[1:] else name
+                self._built_in[full] = each, turn
+                self._claim(full, taken)
+        elif hasattr(metric, "accumulate") and not isinstance(metric, type):
+            if shared:
+                name = f"{name}_{PaddleMetric(metric, None, turn, self._group).names[0]}"
+            self._objects.append(PaddleMetric(metric, name, turn, self._group))
+            for full in self._objects[-1].names:
+                self._claim(full, taken)
+        elif isinstance(metric, BatchMean) or (callable(metric) and not isinstance(metric, type)):
+            full = f"{name}_{name_of(metric)}" if shared else name or name_of(metric)
+            self._functions[full] = FunctionMetric(full, metric)
+            self._claim(full, taken)
         else:
-            raise ConfigError(f"a metric is a name, a paddle.metric or a function, not {metric!r}")
+            raise ConfigError(
+                f"a metric is a name, a function or an instance of a metric's class, not {metric!r}"
+            )
 
-    def _count(self, name: str, metric: Mean | TopK | Auc) -> None:
-        if name in self._counted:
+    @staticmethod
+    def _claim(name: str, taken: list[str]) -> None:
+        if name in taken:
             raise ConfigError(f"two metrics are called {name!r}; name them in a dict")
-        self._counted[name] = metric
-        if isinstance(metric, TopK | Auc):
-            self._on_host.append(metric)
+        taken.append(name)
 
     @property
     def names(self) -> list[str]:
-        return [*self._counted, *(name for metric in self._objects for name in metric.names)]
+        """The names of the results that are known before any data."""
+        objects = (name for metric in self._objects for name in metric.names)
+        return ["loss", *self._built_in, *self._functions, *objects]
 
     def add_loss(self, loss: Any, weight: Any) -> None:
-        self._means.append(("loss", loss, weight))
-        if len(self._means) > _HELD_PASSES:
+        """Count a mean over `weight`. A loss that is no single mean is counted by `add`."""
+        self._total.add(LossTotal.MEAN, loss, weight)
+        if len(self._total.unread) > _HELD_BATCHES:
             self._read()
 
     def add(self, outcome: StepOutput, rows: int) -> None:
-        """Count one forward pass in the metrics."""
-        if not (self._on_host or self._functions or self._objects):
+        """Count one micro-batch of this rank."""
+        training = paddle.is_grad_enabled()
+        if self._loss.summed:
+            self._total.add(LossTotal.SUM, outcome.loss.detach(), None if training else 1)
+        elif not training:
+            self._total.add(LossTotal.PARTS, len(outcome.parts or ()), 1)
+            for place, part in enumerate(outcome.parts or (), LossTotal.PARTS + 1):
+                self._total.add(place, *part)
+        if not (self._built_in or self._functions or self._objects):
             return
-        if outcome.output is None:
-            raise ConfigError("for metrics, training_step must also return 'output' and 'label'")
-        if self._functions or self._objects:
-            weight = rows if outcome.weight is None else outcome.weight
+        output, label, weights = outcome.output, outcome.label, outcome.sample_weight
+        if self._pairs is None:
+            self._begin(outcome)
+        if self._objects:
             with paddle.no_grad():
-                for name, function in self._functions.items():
-                    self._means.append((name, function(outcome.output, outcome.label), weight))
                 for metric in self._objects:
-                    metric.update(outcome.output, outcome.label)
-        if self._on_host:
-            output, label = _first(outcome.output), _first(outcome.label)
-            self._pairs.append((output.detach(), label))
+                    metric.update(output, label, weights, self._loss)
+        if not (self._built_in or self._functions):
+            return
+        if self._functions:
+            label = as_column(label, output)
+        if isinstance(output, paddle.Tensor):
+            output = output.detach()
             self._held += math.prod(output.shape)  # `size` is slow
-            if self._held > _HELD_VALUES:
-                self._read()
+        else:
+            places = itertools.count()
+            output = tree.map_leaves(lambda leaf: self._hold(leaf, next(places)), output)
+        self._batches.append((output, label, weights, rows))
+        if self._held > _HELD_VALUES:
+            self._read()
+
+    def _hold(self, leaf: Any, place: int) -> Any:
+        if not (self._functions or place in self._needed):
+            return None
+        self._held += math.prod(getattr(leaf, "shape", ()))
+        return leaf.detach() if isinstance(leaf, paddle.Tensor) else leaf
+
+    def _begin(self, outcome: StepOutput) -> None:
+        """Check the first batch, and find which output and label each built-in metric reads."""
+        if outcome.output is None or (outcome.label is None and self._built_in):
+            raise ConfigError("for metrics, training_step must also return 'output' and 'label'")
+        if self._built_in and not list(tree.leaves(outcome.label)):
+            raise ConfigError("the batch has no labels for the metrics to read. Pass metrics=[]")
+        others = {**self._functions, **{metric.names[0]: metric for metric in self._objects}}
+        for name, other in others.items():
+            if outcome.sample_weight is not None and not other.takes_weights:
+                raise ConfigError(
+                    f"the batch has a sample_weight, but the metric {name!r} cannot take it. Give "
+                    "the function, or the object's update(), an argument named sample_weight"
+                )
+        self._pairs = {
+            name: pairs_for(name, metric.output, turn, outcome.output, outcome.label)
+            for name, (metric, turn) in self._built_in.items()
+        }
+        self._needed = {pair.output for pairs in self._pairs.values() for pair in pairs.values()}
+
+    def _counter(self, name: str, result: str) -> BuiltIn:
+        if result not in self._counted[name]:
+            self._counted[name][result] = self._built_in[name][0].fresh()
+        return self._counted[name][result]
 
     def _read(self) -> None:
-        for name, value, weight in self._means:
-            if weight := float(weight):
-                number = value.item() if isinstance(value, paddle.Tensor) else float(value)
-                self._counted[name].merge((number * weight, weight))
-        pairs = [(to_numpy(output), to_numpy(label)) for output, label in self._pairs]
-        if len({(output.shape[1:], label.shape[1:]) for output, label in pairs}) == 1:
-            outputs, labels = zip(*pairs, strict=True)
-            pairs = [(np.concatenate(outputs), np.concatenate(labels))]
-        for metric in self._on_host:
-            for output, label in pairs:
-                metric.update(output, label)
-        self._means, self._pairs, self._held = [], [], 0
+        self._total.read()
+        held, self._batches = self._batches, []
+        if not held:
+            return
+        self._held = 0
+        batches = [tuple(_on_host(field) for field in batch[:3]) for batch in held]
+        for function in self._functions.values():
+            function.add(batches, [batch[3] for batch in held])  # type: ignore[arg-type]
+        for name, pairs in (self._pairs or {}).items():
+            for result, pair in pairs.items():
+                for arrays in _joined(batches, pair):
+                    self._counter(name, result).update(*arrays, self._loss.scores(pair.output))
 
     def share(self) -> None:
         """Call on every rank now and then, to keep the memory of metric objects flat."""
@@ -129,19 +173,30 @@ class MetricTracker:
     def values(self) -> dict[str, float]:
         """The running values on this rank."""
         self._read()
-        return self._values(self._counted)
+        return self._values({name: metric.running() for name, metric in self._functions.items()})
 
     def results(self) -> dict[str, float]:
         """On every rank: the values over all ranks' rows."""
-        states = self._group.gather(self.state()["counts"])
-        totals = {name: type(metric)() for name, metric in self._counted.items()}
-        for state in states:
-            for name, metric in totals.items():
-                metric.merge(state[name])
-        return self._values(totals)
+        whole = MetricTracker((), Group(), self._loss)
+        whole._built_in, whole._objects = self._built_in, self._objects
+        whole._counted = {name: {name: m.fresh()} for name, (m, _) in self._built_in.items()}
+        whole._functions = {name: metric.fresh() for name, metric in self._functions.items()}
+        states = self._group.gather(({**self.state(), "objects": []}, self._pairs is not None))
+        for state, _ in states:
+            whole._merge(state)
+        values = {}
+        if self._functions:  # on one rank, and one that has seen the structure of a batch
+            source = next((rank for rank, (_, has_rows) in enumerate(states) if has_rows), 0)
+            if self._group.rank == source:
+                values = {name: metric.value() for name, metric in whole._functions.items()}
+            values = self._group.broadcast(values, source)
+        return whole._values(values)
 
-    def _values(self, counted: Mapping[str, Any]) -> dict[str, float]:
-        values = {name: metric.value() for name, metric in counted.items()}
+    def _values(self, of_functions: dict[str, float]) -> dict[str, float]:
+        values = {"loss": self._total.value()}
+        for counters in self._counted.values():
+            values.update({result: counter.value() for result, counter in counters.items()})
+        values.update(of_functions)
         for metric in self._objects:
             values.update(metric.values())
         return values
@@ -150,15 +205,52 @@ class MetricTracker:
         """On every rank: its counts so far."""
         self._read()
         self.share()
-        return {
-            "counts": {name: metric.state() for name, metric in self._counted.items()},
-            "objects": [metric.state() for metric in self._objects],
+        counts: dict[str, Any] = {"loss": self._total.state()}
+        counts.update({name: metric.state() for name, metric in self._functions.items()})
+        counts.update({name: each[name].state() for name, each in self._counted.items()})
+        further = {
+            name: {result: metric.state() for result, metric in each.items() if result != name}
+            for name, each in self._counted.items()
         }
+        objects = [metric.state() for metric in self._objects]
+        return {"counts": counts, "further": further, "objects": objects}
+
+    def _merge(self, state: dict[str, Any]) -> None:
+        counts = state["counts"]
+        self._total.merge(counts["loss"])
+        for name in self._functions.keys() & counts.keys():
+            self._functions[name].merge(counts[name])
+        for name in self._counted.keys() & counts.keys():
+            for result, own in {
+                name: counts[name],
+                **state.get("further", {}).get(name, {}),
+            }.items():
+                self._counter(name, result).merge(own)
 
     def load(self, states: list[dict[str, Any]]) -> None:
         """Carry on from the states of all ranks of a run, whatever its size."""
         for state in states[self._group.rank :: self._group.size]:
-            for name in self._counted.keys() & state["counts"].keys():
-                self._counted[name].merge(state["counts"][name])
+            self._merge(state)
         for metric, state in zip(self._objects, states[0]["objects"], strict=False):
             metric.load(state)
+
+
+def _on_host(field: Any) -> Any:
+    return on_host(field) if isinstance(field, paddle.Tensor) else tree.map_leaves(on_host, field)
+
+
+def _joined(batches: list[Any], pair: Pair) -> list[tuple[Any, Any, Any]]:
+    """One pair's output, label and weights, as one batch if the shapes allow."""
+    found = [
+        (_leaf(output, pair.output), _leaf(label, pair.label), weights)
+        for output, label, weights in batches
+    ]
+    shapes = {(output.shape[1:], label.shape[1:]) for output, label, _ in found}
+    if len(shapes) > 1 or len(found) == 1 or found[0][2] is not None:
+        return found
+    outputs, labels, _ = zip(*found, strict=True)
+    return [(np.concatenate(outputs), np.concatenate(labels), None)]
+
+
+def _leaf(value: Any, place: int) -> np.ndarray:
+    return value if type(value) is np.ndarray else np.asarray(list(tree.leaves(value))[place])

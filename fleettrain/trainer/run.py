@@ -38,6 +38,7 @@ class Run:
         accumulate: int,
     ) -> None:
         self.objective, self.callbacks, self.seed = objective, list(callbacks), seed
+        objective.loss.split = accumulate > 1 or role.world_size > 1
         self.state = State(self, objective.model, optimizer, callbacks, role, device)
         self.hooks = Hooks(callbacks, self.state)
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)

@@ -4,7 +4,7 @@ import pytest
 from sklearn import metrics as reference
 
 from fleettrain import Trainer
-from fleettrain.metrics.builtin import Auc, TopK
+from fleettrain.metrics import Accuracy, Auc
 from tests import plain
 
 
@@ -43,16 +43,18 @@ def test_auc_of_one_class_is_nan():
 def test_top_k_equals_scikit_learn_and_ties_earn_nothing(k):
     rng = np.random.default_rng(k)
     scores, label = rng.normal(size=(300, 20)), np.arange(300) % 20
-    metric, tied = TopK(k), TopK(k)
+    metric, tied = Accuracy(k), Accuracy(k)
     metric.update(scores, label)
     tied.update(np.zeros_like(scores), label)
     assert metric.value() == reference.top_k_accuracy_score(label, scores, k=k)
     assert tied.value() == k / 20
 
 
-@pytest.mark.parametrize("scores", [[2.0, -1.0, 0.3, -0.2], [0.9, 0.3, 0.6, 0.4]])
-def test_accuracy_of_one_column_of_logits_or_probabilities(scores):
-    metric = TopK(1)
+@pytest.mark.parametrize(
+    ("scores", "logits"), [([2.0, -1.0, 0.3, -0.2], True), ([0.9, 0.3, 0.6, 0.4], False)]
+)
+def test_accuracy_of_one_column_of_logits_or_probabilities(scores, logits):
+    metric = Accuracy(from_logits=logits)
     for score, label in zip(scores, [1, 0, 1, 1], strict=True):
         metric.update(np.array([[score]]), np.array([label]))
     assert metric.value() == 0.75

@@ -1,0 +1,71 @@
+"""How an output and its labels reach the script's loss."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paddle
+
+from fleettrain.core.loss.step_output import describe
+from fleettrain.errors import DataError
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """The arguments of a function, or of a layer's `forward`."""
+    function = function.forward if isinstance(function, paddle.nn.Layer) else function
+    return inspect.signature(getattr(function, "dygraph_function", function)).parameters
+
+
+def as_column(label: Any, output: Any) -> Any:
+    """Match [rows] and [rows, 1], which a loss would silently broadcast to [rows, rows]."""
+    if isinstance(label, Mapping) and isinstance(output, Mapping):
+        return {key: as_column(value, output.get(key)) for key, value in label.items()}
+    if type(label) in (tuple, list) and isinstance(output, tuple | list):
+        return type(label)(map(as_column, label, output)) if len(label) == len(output) else label
+    shapes = [tuple(getattr(value, "shape", ())[1:]) for value in (label, output)]
+    if shapes == [(), (1,)] and getattr(label, "ndim", 0) == 1:
+        return label.unsqueeze(1)
+    return label.squeeze(1) if shapes == [(1,), ()] and getattr(output, "ndim", 0) == 1 else label
+
+
+class Caller:
+    """Calls a loss with its labels as one value, or one by one if it needs more arguments."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        found = parameters(function)
+        #: Whether the loss weighs the rows itself.
+        self.takes_weights = "sample_weight" in found
+        self._needs_weights = (
+            self.takes_weights and found["sample_weight"].default is inspect.Parameter.empty
+        )
+        others = [each for each in found.values() if each.name != "sample_weight"]
+        self._needed = [
+            each.name
+            for each in others
+            if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+        ]
+        starred = any(each.kind == each.VAR_POSITIONAL for each in others)
+        self._spreads = len(self._needed) > 2 or (starred and len(self._needed) == 1)
+
+    def __call__(self, output: Any, label: Any, sample_weight: Any) -> Any:
+        args, kwargs = [output, label], {}
+        if isinstance(label, tuple) and not label and len(self._needed) < 2:
+            args = [output]  # a batch without labels
+        elif self._spreads:
+            if isinstance(label, Mapping) and set(label) == set(self._needed[1:]):
+                args, kwargs = [output], dict(label)
+            elif isinstance(label, tuple | list):
+                args = [output, *label]
+            if isinstance(output, tuple | list) and len(args) + len(kwargs) < len(self._needed):
+                args[:1] = output  # as a ranking or a triplet loss needs
+        if self._needs_weights or (self.takes_weights and sample_weight is not None):
+            kwargs["sample_weight"] = sample_weight
+        try:
+            return self._function(*args, **kwargs)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise DataError(
+                f"the loss failed on an output of {describe(output)} and a label of "
+                f"{describe(label)}. Check that the label has the shape, type and range that "
+                f"the loss expects. The loss said: {error}"
+            ) from error

@@ -1,0 +1,244 @@
+"""The loss of a micro-batch, with the weight that makes several of them one big batch."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import paddle
+
+from fleettrain.compat.operations import TENSORS, Observer, shape_of, watched
+from fleettrain.core.loss.arguments import Caller, as_column
+from fleettrain.core.loss.default import PADDING, CrossEntropy
+from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
+from fleettrain.core.loss.scores import Scores, ScoreTrace
+from fleettrain.core.loss.step_output import StepOutput, read_result
+from fleettrain.core.loss.terms import Term, Terms, as_count, total
+from fleettrain.core.loss.trace import Trace, cannot_weigh
+from fleettrain.errors import ConfigError
+from fleettrain.utils import tree
+from fleettrain.utils.log import say
+
+_KEPT_LAYOUTS = 1024
+
+
+class Loss:
+    """The script's loss, the model's own, or cross-entropy.
+
+    Args:
+        function: from an output and its labels to the loss. None for the default.
+        in_step: whether the model's `training_step` computes the loss.
+    """
+
+    #: Whether the loss is a sum over rows, so that batches add up and are not averaged.
+    #: The first call shows it.
+    summed = False
+    #: Whether a step has several micro-batches, by accumulation or on several ranks.
+    split = False
+
+    def __init__(self, function: Callable[..., Any] | None, in_step: bool) -> None:
+        self.function, self.in_step = function, in_step
+        self._default = CrossEntropy()
+        self._call = Caller(function) if function is not None else None
+        inner = function.func if isinstance(function, partial) else function
+        self._is_paddles = str(getattr(inner, "__module__", "")).startswith("paddle.nn.")
+        self._is_paddles &= "nll" not in self.describe().lower()  # which is safe only if watched
+        self._scores: list[Scores] | None = None
+        self._is_mean = False
+        # The weight for each layout of batch, where shapes alone decide it and no trace is needed.
+        self._weights: dict[Any, float | None] = {}
+        self._shares: dict[tuple[int, int], list[float]] = {}
+        self._uneven = self._noted = False
+
+    @property
+    def is_default(self) -> bool:
+        """Whether this is the cross-entropy that the Trainer chose."""
+        return self.function is None and not self.in_step
+
+    def describe(self) -> str:
+        """A few words for the summary."""
+        if self.in_step or self.function is None:
+            return "from training_step" if self.in_step else "cross-entropy"
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return getattr(function, "__qualname__", type(function).__name__)
+
+    def scores(self, place: int) -> Scores:
+        """What the loss has shown about the output at `place` among the model's outputs."""
+        if self.is_default:
+            return Scores(True, True, self._default.axis, PADDING)
+        return self._scores[place] if self._scores and place < len(self._scores) else Scores()
+
+    def __call__(self, output: Any, label: Any, sample_weight: Any = None) -> StepOutput:
+        """The loss of a model's output against a label, or a tuple or dict of labels."""
+        if self._call is None:
+            return self._default(output, label, sample_weight)
+        label = as_column(label, output)
+        call = partial(self._call, output, label, sample_weight)
+        layout = _layout((output, label)) if self._is_paddles and sample_weight is None else None
+        if layout in self._weights:
+            return StepOutput(call(), output, label, self._weights[layout])
+        trace = Trace(_rows((output, label)))
+        outcome = self._watch(call, [trace], output, label, sample_weight)
+        return self._weigh(outcome, trace, self._call.takes_weights, layout)
+
+    def of_step(
+        self,
+        step: Callable[[Any], Any],
+        batch: Any,
+        sample_weight: Any = None,
+        compiled: Callable[[Any], Any] | None = None,
+        eager: bool = False,
+    ) -> StepOutput:
+        """The loss of `step(batch)`, a model's `training_step`.
+
+        `compiled` is the same as a program, which hides what its loss is a mean over. It serves
+        once a batch of the same shapes has shown that, unless this call must be `eager`.
+        """
+        layout = _layout(batch) if compiled else None
+        if compiled and not eager and layout in self._weights:
+            outcome = read_result(compiled(batch), None, None, sample_weight)
+            stated = outcome.weight is not None
+            return outcome if stated else outcome._replace(weight=self._weights[layout])
+        trace, uses = Trace(_rows(batch)), []
+        observers: list[Observer] = [trace]
+        if sample_weight is not None:
+            batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch
+            observers.append(
+                lambda _, __, args, *___: uses.extend(a is sample_weight for a in args)
+            )
+        outcome = self._watch(partial(step, batch), observers, None, None, sample_weight)
+        weighed = any(uses) or getattr(batch, "asked", False)
+        outcome = self._weigh(outcome, trace, weighed, layout)
+        if compiled and layout not in self._weights and not self._noted:
+            self._noted = True
+            say(
+                "training_step runs uncompiled, as what its loss is a mean over depends on the "
+                "data. To compile it, return that count as 'weight', and apply any sample_weight "
+                "in the step"
+            )
+        return outcome
+
+    def _watch(
+        self, call: Callable[[], Any], observers: list[Observer], *fields: Any
+    ) -> StepOutput:
+        scores = ScoreTrace() if self._scores is None and paddle.in_dynamic_mode() else None
+        observers = [*observers, scores] if scores else observers
+
+        def tell_all(*operation: Any) -> None:
+            for observer in observers:
+                observer(*operation)
+
+        with watched(tell_all if len(observers) > 1 else observers[0]):
+            result = call()
+        outcome = read_result(result, *fields)
+        if scores and outcome.output is not None:
+            found = [scores.of(leaf) for leaf in tree.leaves(outcome.output)]
+            self._scores = found
+        return outcome
+
+    def _weigh(self, outcome: StepOutput, trace: Trace, weighed: bool, layout: Any) -> StepOutput:
+        """Apply the sample weights, unless the script has, and find the weight of the batch."""
+        weights = None
+        if outcome.sample_weight is not None and not weighed:
+            weights = SampleWeight(outcome.sample_weight, trace.selected)
+        if outcome.weight is None or weights:
+            if (terms := trace.terms(outcome.loss)) is not None:
+                if weights:
+                    outcome = outcome._replace(loss=total(terms, weights))
+                outcome = self._count(outcome._replace(weight=None), terms, weights, trace.rows)
+            elif weights:
+                raise cannot_weigh()
+            elif trace.rows > 1:
+                self._refuse_to_split("is no mean or sum over the rows, as far as can be seen")
+            if weights or trace.selected or isinstance(outcome.weight, TENSORS) or outcome.parts:
+                return outcome
+        if layout is not None and len(self._weights) < _KEPT_LAYOUTS:
+            self._weights[layout] = None if isinstance(outcome.weight, TENSORS) else outcome.weight
+        return outcome
+
+    def _count(
+        self, outcome: StepOutput, terms: Terms, weights: SampleWeight | None, rows: int
+    ) -> StepOutput:
+        means = [term for term in terms if term.kind == "mean"]
+        sums = [term for term in terms if term.kind == "sum"]
+        if sums and not means and not self._is_mean and not _has_constant(terms):
+            self.summed = True
+            return outcome
+        if sums or (means and self.summed):
+            self._refuse_to_split("mixes a sum over the rows with a mean or a penalty")
+        if sums or not means or self.summed:
+            return outcome
+        self._is_mean = True
+        counts = [as_count(term.count(weights)) for term in means]
+        weight = counts[0]
+        if len(means) > 1:
+            if self.split:
+                self._compare([term.count(None) for term in means] if weights else counts, rows)
+            if any(isinstance(count, TENSORS) for count in counts):
+                weight = reduce(add, counts)  # zero only if no mean has anything to learn from
+            else:
+                weight = next((count for count in counts if count % rows == 0), max(counts))
+            if not _trains():
+                outcome = outcome._replace(parts=_parts(terms, means, counts, weights, rows))
+        is_rows = not isinstance(weight, TENSORS) and weight == rows
+        return outcome if is_rows else outcome._replace(weight=weight)
+
+    def _compare(self, counts: list[Any], rows: int) -> None:
+        """One weight serves several means only while their counts keep in proportion."""
+        if paddle.in_dynamic_mode() and (_trains() or not self._shares):
+            numbers = [float(count) for count in counts]
+            if whole := sum(numbers):
+                shares = [number / whole for number in numbers]
+                first = self._shares.setdefault((len(counts), rows), shares)
+                masked = any(
+                    isinstance(count, TENSORS) and number % rows
+                    for count, number in zip(counts, numbers, strict=True)
+                )
+                close = partial(math.isclose, rel_tol=1e-4)
+                self._uneven = not all(map(close, shares, first)) or (
+                    masked and not close(min(numbers), max(numbers))
+                )
+        if self._uneven:  # a static graph goes by its rehearsal
+            self._refuse_to_split("adds up means over different things, such as tokens and rows")
+
+    def _refuse_to_split(self, reason: str) -> None:
+        if self.split and _trains():
+            name = "training_step" if self.in_step else f"the loss {self.describe()}"
+            raise ConfigError(
+                f"the result of {name} {reason}, so the micro-batches of a step, from accumulate= "
+                "or several ranks, cannot be combined into one big batch. Return "
+                "{'loss': loss, 'weight': count}, where count is what the loss is a mean over. To "
+                "average the losses of the micro-batches by their rows, give the number of rows"
+            )
+
+
+def _trains() -> bool:
+    return paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
+
+
+def _has_constant(terms: Terms) -> bool:
+    """Whether something would be added again with each micro-batch. Python's `sum` adds a 0."""
+    values = [term.value(None) for term in terms if term.kind == "constant"]
+    return any(isinstance(value, TENSORS) or value != 0 for value in values)
+
+
+def _parts(
+    terms: Terms, means: list[Term], counts: list[Any], weights: SampleWeight | None, rows: int
+) -> list[tuple[Any, Any]]:
+    constants = tuple(term for term in terms if term.kind == "constant")
+    parts = [(term.value(weights), count) for term, count in zip(means, counts, strict=True)]
+    return [(total(constants, weights), rows), *parts]
+
+
+def _rows(batch: Any) -> int:
+    """The length of the last field, which unlike a ragged or a time-major one counts the rows."""
+    shapes = [shape_of(leaf) for leaf in tree.leaves(batch) if isinstance(leaf, TENSORS)]
+    return max(1, next((shape[0] for shape in reversed(shapes) if shape), 1))
+
+
+def _layout(batch: Any) -> Any:
+    """The shapes of a batch, and whether it trains. None in a static graph."""
+    if not paddle.in_dynamic_mode():
+        return None
+    return paddle.is_grad_enabled(), *(tuple(getattr(v, "shape", ())) for v in tree.leaves(batch))

@@ -1,0 +1,105 @@
+"""What the built-in metrics share."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from fleettrain.core.loss.default import class_axis
+from fleettrain.core.loss.sample_weight import aligned, broadcasts
+from fleettrain.core.loss.scores import Scores
+from fleettrain.errors import DataError
+
+
+class BuiltIn(ABC):
+    """A metric that is counted on the host, and is exact however the rows are split."""
+
+    #: The name in the results, unless a dict gives another.
+    name: str
+
+    def __init__(self, stated: Scores, output: str | int | None) -> None:
+        self.stated, self.output = stated, output
+        self.reset()
+
+    def fresh(self) -> "BuiltIn":
+        """A metric with the same options that has counted nothing."""
+        other = copy.copy(self)
+        other.reset()
+        return other
+
+    def reading(self, shown: Scores | None) -> Scores:
+        """What the options state about the output, and otherwise what the loss has `shown`."""
+        pairs = zip(self.stated, shown or Scores(), strict=True)
+        return Scores(*(found if own is None else own for own, found in pairs))  # type: ignore[arg-type]
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget all rows."""
+
+    @abstractmethod
+    def update(
+        self,
+        output: np.ndarray,
+        label: np.ndarray,
+        sample_weight: np.ndarray | None = None,
+        shown: Scores | None = None,
+    ) -> None:
+        """Count a batch. `shown` is how the loss reads the output."""
+
+    @abstractmethod
+    def state(self) -> Any:
+        """The counts, as arrays and plain values."""
+
+    @abstractmethod
+    def merge(self, state: Any) -> None:
+        """Add the counts of another rank, or of a checkpoint."""
+
+    @abstractmethod
+    def value(self) -> float:
+        """The metric over all that was counted, or NaN."""
+
+
+def by_class(output: np.ndarray, label: np.ndarray, axis: int | None) -> tuple[Any, Any]:
+    """The output with its classes last, and one class number for each of its other places."""
+    if axis is None:
+        axis = class_axis(output.shape, label.shape) or -1
+    if label.shape == output.shape:  # one-hot or soft labels; a row of zeros is padding
+        label = np.where(label.max(axis) > 0, label.argmax(axis), -100)
+    output = np.moveaxis(output, axis, -1)
+    if label.size * output.shape[-1] != output.size:
+        raise DataError(
+            f"the metric needs one class number for each of {output[..., 0].size} outputs, but got "
+            f"{label.size} labels. If the classes are not on axis {axis} of the output, state "
+            "their axis, as in metrics=[fleettrain.metrics.Accuracy(axis=1)]"
+        )
+    return output, label.reshape(output.shape[:-1])
+
+
+def spread(sample_weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """One weight for each label, in float64."""
+    weights = sample_weight.astype(float)
+    if broadcasts(weights.shape, shape):
+        return np.broadcast_to(weights, shape)
+    if aligned(weights.shape, shape) is None:
+        raise DataError(
+            f"a sample_weight of shape {list(weights.shape)} does not fit labels of shape "
+            f"{list(shape)}. Give one weight for each row, or for each label"
+        )
+    return weights.repeat(np.prod(shape) // weights.size).reshape(shape)
+
+
+def probabilities(output: np.ndarray, logits: bool | None, exclusive: bool | None) -> np.ndarray:
+    """The output as probabilities. Paddle's metrics state that it is, unless the loss differs."""
+    if logits and exclusive is not False and output.ndim > 1 and output.shape[-1] > 1:
+        powers = np.exp(output - output.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+    if logits:
+        return np.exp(-np.logaddexp(0, -output))
+    if ((output < 0) | (output > 1)).any():
+        raise DataError(
+            f"this metric needs probabilities, but the output goes from {output.min():g} to "
+            f"{output.max():g}, and the loss does not show that these are logits. Apply the "
+            "sigmoid in a subclass's compute(), or state fleettrain.metrics.Auc(from_logits=True)"
+        )
+    return output
