@@ -22,7 +22,7 @@ from fleettrain.data.identity import check_ranks
 from fleettrain.data.plan import Reader
 from fleettrain.distributed.environment import detect_role
 from fleettrain.distributed.joining import expect, first_call
-from fleettrain.errors import ConfigError, check_counts
+from fleettrain.errors import ConfigError, DataError, check_counts
 from fleettrain.strategies.options import Strategy
 from fleettrain.trainer import defaults, saving
 from fleettrain.trainer.device import use_device
@@ -118,6 +118,7 @@ class Trainer:
         self.model, self.state = model, self._run.state
         self.rank, self.world_size = role.rank, role.world_size
         self.is_main = role.rank == 0 and role.kind == "worker"
+        self._needs_labels = not objective.has_step and labels is None
         self._started = False
 
     @property
@@ -251,6 +252,11 @@ class Trainer:
         reader = as_reader(
             data, self.state.group, keep_batches=global_batch_size is None, ordered=ordered
         )
+        if reader.labelled is False and self._needs_labels and not ordered:
+            raise DataError(
+                f"this {type(reader).__name__} has no labels, so it serves only for predict. Give "
+                "it labels, or give the model a training_step that needs none."
+            )
         check_ranks(reader, self.state.group)
         rows = global_batch_size or (reader.batch_size or batch_size) * self.world_size
         return Feeder(reader, int(rows), shuffle)
