@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from fleettrain.compat.fleetrun import protect_logs
 from fleettrain.utils.lazy import lazy_exports
+from fleettrain.utils.version import __version__ as __version__
 
-__version__ = "0.2.0"
 __all__ = ["Callback", "State", "Trainer", "parse_train_configs"]
 
 protect_logs()  # at once, as the script may fail before it makes a Trainer
@@ -19,7 +19,7 @@ if importlib.util.find_spec("paddle") is None:
 
 if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback
-    from fleettrain.config import parse_train_configs
+    from fleettrain.config.options import parse_train_configs
     from fleettrain.core.state import State
     from fleettrain.trainer.trainer import Trainer
 
@@ -29,6 +29,6 @@ __getattr__, __dir__ = lazy_exports(
         "Callback": "callbacks.base",
         "State": "core.state",
         "Trainer": "trainer.trainer",
-        "parse_train_configs": "config",
+        "parse_train_configs": "config.options",
     },
 )

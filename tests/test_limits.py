@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fleettrain.config.yaml_file import read_yaml
 from fleettrain.data import Criteo, ImageList, MultiSlot, SlotText
 from fleettrain.data.plan import Plan
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.utils.yaml_file import read_yaml
 from tests import jobs
 
 CASES = {

@@ -9,7 +9,6 @@ from typing import Any
 
 import paddle
 
-import fleettrain
 from fleettrain.compat import jit
 from fleettrain.core.objective import Objective
 from fleettrain.core.roles import Roles
@@ -20,6 +19,7 @@ from fleettrain.export import files
 from fleettrain.export.signature import input_specs, named_leaves
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.utils import tree
+from fleettrain.utils.version import __version__
 
 FORMAT = 1
 
@@ -84,7 +84,7 @@ def _write(
             suffixes = [".onnx"] if as_onnx else jit.suffixes(prefix)
             manifest = {
                 "format": FORMAT,
-                "fleettrain": fleettrain.__version__,
+                "fleettrain": __version__,
                 "paddle": paddle.__version__,
                 "files": [stem + suffix for suffix in suffixes],
                 **signature,

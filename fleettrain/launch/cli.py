@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fleettrain import __version__
+from fleettrain.config.yaml_file import read_yaml
 from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.launch.job import OPTIONS, Job, make_job
@@ -15,7 +15,7 @@ from fleettrain.launch.local.supervisor import Supervisor
 from fleettrain.launch.schedulers import kubernetes, slurm
 from fleettrain.utils.log import say
 from fleettrain.utils.redact import HIDDEN
-from fleettrain.utils.yaml_file import read_yaml
+from fleettrain.utils.version import __version__
 
 _SCHEDULERS = {"slurm": slurm, "kubernetes": kubernetes}
 

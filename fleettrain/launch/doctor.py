@@ -11,9 +11,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from fleettrain import __version__
 from fleettrain.distributed.environment import detect_role
 from fleettrain.errors import ConfigError
+from fleettrain.utils.version import __version__
 
 _PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "protobuf", "grpcio", "numba")
 _CHECK_SECONDS = 180

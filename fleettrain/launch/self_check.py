@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 
-from fleettrain import Trainer
+from fleettrain.trainer.trainer import Trainer
 
 
 def main() -> None:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from fleettrain.config.yaml_file import check_keys
 from fleettrain.errors import ConfigError
 from fleettrain.utils.redact import redact
-from fleettrain.utils.yaml_file import check_keys
 
 
 class Settings:

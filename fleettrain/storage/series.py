@@ -89,7 +89,8 @@ class Series:
         score: Score | None = None,
         place: Place | None = None,
     ) -> None:
-        score = score or self._score(step)  # a step that is saved again keeps its score
+        if score is None and saves.MANIFEST in self.at(step).names():
+            score = self._score(step)  # a step that is saved again keeps its score
         label = {**(score._asdict() if score else {}), **(place._asdict() if place else {})}
         saves.write(self.at(step).url, tree, parts, label=label or None)
 

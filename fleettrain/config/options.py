@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fleettrain.callbacks.plugins import make_callback
+from fleettrain.config.yaml_file import check_keys, read_yaml
 from fleettrain.errors import ConfigError
 from fleettrain.utils.redact import redact
-from fleettrain.utils.yaml_file import check_keys, read_yaml
 
 
 def _number(kind: type, allowed: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

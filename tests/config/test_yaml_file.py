@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from fleettrain.config.yaml_file import MAX_BYTES, check_keys, read_yaml
 from fleettrain.errors import ConfigError
-from fleettrain.utils.yaml_file import MAX_BYTES, check_keys, read_yaml
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_byte_order_marks_and_line_ends_change_nothing(read, encoding):
 def test_an_ascii_locale_reads_utf8_without_importing_paddle(tmp_path):
     (tmp_path / "a.yml").write_text("name: 训练", encoding="utf-8")
     code = (
-        "import sys; from fleettrain.utils.yaml_file import read_yaml\n"
+        "import sys; from fleettrain.config.yaml_file import read_yaml\n"
         "assert read_yaml('a.yml') == {'name': '\\u8bad\\u7ec3'} and 'paddle' not in sys.modules"
     )
     env = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
