@@ -11,6 +11,7 @@ from fleettrain.compat.jit import working_super
 from fleettrain.compat.tensors import for_executor
 from fleettrain.core.batch import Fields
 from fleettrain.core.loss import Loss, StepOutput
+from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.roles import WEIGHT_KEY, Roles, as_dict
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils import tree
@@ -35,6 +36,16 @@ def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     structure = str(hash(repr(tree.map_leaves(lambda _: 0, (args, kwargs)))))
     with working_super():
         return method(*tree.map_leaves(for_executor, (args, kwargs)), structure)
+
+
+def _takes_in_order(loss: Callable[..., Any] | None, keys: Any) -> bool:
+    """Whether the loss needs an argument for each of several label keys, under other names."""
+    if loss is None or not isinstance(keys, (list, tuple)) or len(keys) < 2:
+        return False
+    found = [a for a in parameters(loss).values() if a.name != WEIGHT_KEY][1:]
+    needed = [a.name for a in found if a.default is a.empty and a.kind < a.VAR_POSITIONAL]
+    placed = all(key == name or key not in needed for key, name in zip(keys, needed, strict=False))
+    return len(needed) == len(keys) and placed and needed != list(keys)
 
 
 class Objective(paddle.nn.Layer):
@@ -64,6 +75,7 @@ class Objective(paddle.nn.Layer):
             self.compiled_forward = paddle.jit.to_static(_Method(model, is_step=False))
             self.compiled_step = paddle.jit.to_static(_Method(model, is_step=True))
         self.fields = Fields(model, labels)
+        self._labels_in_order = _takes_in_order(function, labels)
 
     def infer(self, roles: Roles, inputs: Any) -> Any:
         """The model's output for `inputs`, which `roles` has selected from a batch."""
@@ -98,7 +110,10 @@ class Objective(paddle.nn.Layer):
         if roles.named:
             batch = as_dict(batch)
         output = self.infer(roles, roles.select(batch))
-        return self.loss(output, roles.label(batch), batch[WEIGHT_KEY] if roles.weighted else None)
+        label = roles.label(batch)
+        if self._labels_in_order and roles.named:
+            label = tuple(label.values())
+        return self.loss(output, label, batch[WEIGHT_KEY] if roles.weighted else None)
 
     def _step(self, batch: Any) -> StepOutput:
         # The step gets a dict of its own, from which it may pop.
