@@ -42,6 +42,8 @@ class CollectiveGroup(Group):
         try:
             self._sum(f"calls {name}(){outside}", [0.0])
         except PeerError as error:
+            if self._heartbeat.failure and not self._heartbeat.finished:
+                raise  # the other rank has failed, and may well have meant to call it
             kind = ConfigError if self._heartbeat.finished else PeerError
             raise kind(f"{error}. {every_rank(name)}") from None
         self._inside = f" in {name}(){outside}"

@@ -9,16 +9,14 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-import psutil
+from contextlib import ExitStack, contextmanager, suppress
 
 from fleettrain.compat.distributed import start_store
 from fleettrain.compat.store import Counters
 from fleettrain.distributed import fingerprint
 from fleettrain.distributed.environment import detect_role
 from fleettrain.distributed.heartbeat import failing
-from fleettrain.distributed.liveness import peer_timeout
+from fleettrain.distributed.liveness import Watchdog, peer_timeout, sibling_has_ended
 from fleettrain.distributed.network import close_to_other_hosts, host_id, on_one_host
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.variables import host_of, port_of
@@ -34,6 +32,10 @@ _stores: dict[int, Counters] = {}  # this process's connection, by its rank
 
 class _NoCallError(ConfigError):
     """A rank has reached the end of its script without joining."""
+
+
+class _AbsentError(PeerError):
+    """A rank has not come, for a reason that is not known."""
 
 
 def join_timeout(default: float) -> float:
@@ -61,11 +63,17 @@ def every_rank(name: str) -> str:
 @contextmanager
 def first_call(name: str) -> Iterator[None]:
     """Surround joining the job, so that an error names the method that the others did not call."""
-    try:
-        yield
-    except (_NoCallError, PeerError) as error:
-        kind = PeerError if isinstance(error, PeerError) else ConfigError
-        raise kind(f"{str(error).removesuffix('.')}. {every_rank(name)}") from None
+    role = detect_role()
+    with ExitStack() as stack:
+        if role.servers and role.kind == "worker":  # it first waits for them, outside this module
+            reason = f"a process of this job has ended before it joined. {every_rank(name)}"
+            watchdog = Watchdog(lambda: reason if sibling_has_ended(role) else None)
+            stack.callback(watchdog.close)
+        try:
+            yield
+        except (_NoCallError, _AbsentError) as error:
+            kind = PeerError if isinstance(error, PeerError) else ConfigError
+            raise kind(f"{error}. {every_rank(name)}") from None
 
 
 @functools.cache
@@ -163,29 +171,16 @@ def _listens(address: tuple[str, int]) -> bool:
         return False
 
 
-def _sibling_has_ended(role: Role) -> bool:
-    """fleetrun and `fleettrain launch` start a host's processes at once, as their children."""
-    own = os.environ.get("PADDLE_CURRENT_ENDPOINT")
-    if own and {"PADDLE_LOG_DIR", "FLEETTRAIN_RESTARTS"} & os.environ.keys():
-        with suppress(psutil.Error):
-            parent = psutil.Process(os.getppid())
-            if parent.environ().get("PADDLE_CURRENT_ENDPOINT") != own:  # or it is a wrapper
-                living = [c for c in parent.children() if c.status() != psutil.STATUS_ZOMBIE]
-                # The shell is the one that cleans up after `fleettrain launch`.
-                return sum(child.name() != "sh" for child in living) < role.local_size
-    return False
-
-
 def _wait(missing: Callable[[], str], role: Role, limit: float) -> None:
     began, told = time.monotonic(), False
     while names := missing():
         waited = time.monotonic() - began
         if waited > limit:
-            raise PeerError(
+            raise _AbsentError(
                 f"{names} did not join within {limit:g} s (FLEETTRAIN_JOIN_TIMEOUT sets this wait)"
             )
-        if waited > 3 and _sibling_has_ended(role):
-            raise PeerError(f"{names} did not join, and a process of this job has already ended")
+        if waited > 3 and sibling_has_ended(role):
+            raise _AbsentError(f"{names} did not join, and a process of this job has already ended")
         if waited > _NOTICE and not told:
             say(f"still waiting for {names}. Every rank has to make each call of the Trainer.")
             told = True

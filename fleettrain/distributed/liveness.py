@@ -4,8 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
+import psutil
+
+from fleettrain.distributed.role import Role
 from fleettrain.utils.log import say
 
 Peer = TypeVar("Peer", bound=Hashable)
@@ -17,6 +21,19 @@ _LONGEST_GAP = 3  # seconds; a longer gap between two looks is a pause of this p
 def peer_timeout(default: float = 40) -> float:
     """Seconds of silence after which a peer counts as dead."""
     return float(os.environ.get("FLEETTRAIN_PEER_TIMEOUT", default))
+
+
+def sibling_has_ended(role: Role) -> bool:
+    """Whether fleetrun or `fleettrain launch` has fewer children than it started on this host."""
+    names = "PADDLE_CURRENT_ENDPOINT", "PADDLE_PORT"  # each child has its own value of one
+    if {"PADDLE_LOG_DIR", "FLEETTRAIN_RESTARTS"} & os.environ.keys():
+        with suppress(psutil.Error):
+            parent = psutil.Process(os.getppid())
+            if any(parent.environ().get(n) != os.environ.get(n) for n in names):  # or a wrapper
+                living = [c for c in parent.children() if c.status() != psutil.STATUS_ZOMBIE]
+                # The shell is the one that cleans up after `fleettrain launch`.
+                return sum(child.name() != "sh" for child in living) < role.local_size
+    return False
 
 
 class Silence(Generic[Peer]):

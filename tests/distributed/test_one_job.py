@@ -1,7 +1,6 @@
 """Ranks that are in different calls, or from different jobs, say so."""
 
 import socket
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from fleettrain import Trainer
 from fleettrain.distributed import fingerprint, joining
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.environment import detect_role
-from fleettrain.errors import ConfigError, PeerError
-from tests import jobs
-from tests.launch.commands import until
+from fleettrain.errors import ConfigError
+from tests import jobs, plain
+from tests.launch.commands import launch, until
 
 
 def refusal(action, kind=ConfigError):
@@ -129,18 +129,19 @@ def test_a_first_call_on_one_rank_is_named(rank):
     assert f"rank {1 - rank} ended without any call. This rank calls save()" in output
 
 
-def wait_alone():
-    print(refusal(lambda: join(detect_role(), "cpu"), PeerError), file=sys.stderr)
+def save_alone():
+    Trainer(plain.mlp()).save("model")
 
 
-def test_a_rank_that_ends_without_a_trainer_is_missed(tmp_path):
+@pytest.mark.parametrize("layout", ["--nproc_per_node=2", "--trainer_num=2"])
+def test_a_rank_that_ends_without_a_trainer_is_missed(tmp_path, layout):
     (tmp_path / "a.py").write_text(
-        "import os\nif os.environ['PADDLE_TRAINER_ID'] == '0':\n"
-        f"    from {__name__} import wait_alone; wait_alone()"
+        "import os\nif os.environ.get('PADDLE_TRAINER_ID') == '0':\n"
+        f"    from {__name__} import save_alone; save_alone()"
     )
-    launch = ["-m", "fleettrain", "launch", "--nproc_per_node=2", "a.py"]
-    ((_, output),) = jobs.run(launch, cwd=tmp_path, timeout=120)
-    assert "rank 1 did not join, and a process of this job has already ended" in output
+    code, output = launch(layout, "a.py", cwd=tmp_path, env={"FLEETTRAIN_TOKEN": "a"})
+    assert code == 1 and "a process of this job has" in output
+    assert "This rank calls save(): call it on every rank" in output
 
 
 def test_a_second_rank_0_is_refused():
