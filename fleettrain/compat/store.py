@@ -28,7 +28,8 @@ class Counters:
     def __init__(self, master: tuple[str, int]) -> None:
         before = _connections(master[1])
         self._store = paddle.base.core.TCPStore(*master, False, 0)
-        (descriptor,) = _connections(master[1]) - before
+        # By its own port, since it may get the descriptor of one that was collected meanwhile.
+        (descriptor,) = (fd for port, fd in _connections(master[1]).items() if port not in before)
         self._socket = socket.socket(fileno=os.dup(descriptor))
         self._socket.settimeout(None)
         # The client sends each request in pieces, and Nagle's algorithm holds the last for 40 ms.
@@ -54,6 +55,7 @@ class Counters:
         return int.from_bytes(answer, sys.byteorder, signed=True)
 
 
-def _connections(port: int) -> set[int]:
+def _connections(port: int) -> dict[int, int]:
+    """The descriptor of each connection to `port`, by the port at this end."""
     found = psutil.Process().net_connections("tcp4")
-    return {each.fd for each in found if each.raddr and each.raddr.port == port != each.laddr.port}
+    return {c.laddr.port: c.fd for c in found if c.raddr and c.raddr.port == port != c.laddr.port}

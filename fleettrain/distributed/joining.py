@@ -25,17 +25,10 @@ from fleettrain.utils.log import say
 
 _NOTICE = 30  # seconds
 _FAREWELL = 10  # seconds that a rank which exits without a call waits to say so
+_ABSENT, _NO_CALL = "did not join", "ended without any call"
 _OWN_PORT = "Give each job a port of its own, and each of its ranks a number of its own."
 
 _stores: dict[int, Counters] = {}  # this process's connection, by its rank
-
-
-class _NoCallError(ConfigError):
-    """A rank has reached the end of its script without joining."""
-
-
-class _AbsentError(PeerError):
-    """A rank has not come, for a reason that is not known."""
 
 
 def join_timeout(default: float) -> float:
@@ -71,9 +64,10 @@ def first_call(name: str) -> Iterator[None]:
             stack.callback(watchdog.close)
         try:
             yield
-        except (_NoCallError, _AbsentError) as error:
-            kind = PeerError if isinstance(error, PeerError) else ConfigError
-            raise kind(f"{error}. {every_rank(name)}") from None
+        except (ConfigError, PeerError) as error:
+            if role.kind == "server" or not (_ABSENT in str(error) or _NO_CALL in str(error)):
+                raise
+            raise type(error)(f"{error}. {every_rank(name)}") from None
 
 
 @functools.cache
@@ -97,7 +91,7 @@ def await_ranks(role: Role, master: tuple[str, int]) -> tuple[Counters, bool]:
         if store.add("fleettrain/joined", 0) == role.world_size:
             return ""
         if store.add("fleettrain/left", 0):
-            raise _NoCallError(f"{_ranks(store, role, 'left', True)} ended without any call")
+            raise ConfigError(f"{_ranks(store, role, 'left', True)} {_NO_CALL}")
         absent = _ranks(store, role, "entered", False) or "a rank"
         if store.add("fleettrain/refused", 0):
             return f"{absent} (a rank of another job came to this port, and was refused)"
@@ -176,11 +170,11 @@ def _wait(missing: Callable[[], str], role: Role, limit: float) -> None:
     while names := missing():
         waited = time.monotonic() - began
         if waited > limit:
-            raise _AbsentError(
-                f"{names} did not join within {limit:g} s (FLEETTRAIN_JOIN_TIMEOUT sets this wait)"
+            raise PeerError(
+                f"{names} {_ABSENT} within {limit:g} s (FLEETTRAIN_JOIN_TIMEOUT sets this wait)"
             )
         if waited > 3 and sibling_has_ended(role):
-            raise _AbsentError(f"{names} did not join, and a process of this job has already ended")
+            raise PeerError(f"{names} {_ABSENT}, and a process of this job has already ended")
         if waited > _NOTICE and not told:
             say(f"still waiting for {names}. Every rank has to make each call of the Trainer.")
             told = True
