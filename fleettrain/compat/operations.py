@@ -33,10 +33,11 @@ _NAMES = {
     "add_n": ("", "add_n", ""),
     "stack": ("", "stack concat", ""),
     "reshape": ("astype cast reshape flatten squeeze unsqueeze", "cast reshape squeeze", "reshape"),
-    "transpose": ("transpose", "transpose", ""),
+    "transpose": ("transpose t", "transpose", "transpose"),
+    "product": ("__matmul__ matmul", "matmul", ""),
     "clip": ("clip", "clip maximum", ""),
     "index": ("__getitem__", "", ""),
-    "select": ("masked_select nonzero", "masked_select nonzero", ""),
+    "select": ("masked_select nonzero any", "masked_select nonzero", ""),
     "curve": (
         "__rtruediv__ __pow__ pow square abs sqrt exp norm",
         "pow square abs sqrt exp norm",
@@ -170,6 +171,7 @@ _EAGER = _Patches(
         *_places(paddle, 1),
         *_places(paddle._C_ops, 2),
         *((paddle.Tensor, name, "read") for name in ("item", "__float__", "__int__")),
+        (paddle.linalg, "norm", "curve"),
         (StaticFunction, "__call__", ""),
     ]
 )

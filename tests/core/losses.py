@@ -53,6 +53,11 @@ def indexed(output, label):
     return each(output, label)[label != 1].mean()
 
 
+def or_nothing(output, label):
+    real = label >= 0
+    return each(output, label)[real].mean() if real.any() else output.sum() * 0
+
+
 def two_heads(output, label):
     loss = partial(F.cross_entropy, label=label, ignore_index=255)
     return loss(output) + 0.4 * loss(output * 2)
@@ -96,6 +101,9 @@ CASES = {
     "sum by rows": (lambda o, y: F.mse_loss(o, y, "sum") / (2 * y.shape[0]), "values"),
     "columns": (lambda o, y: (o - y).abs().mean(0).sum(), "values"),
     "batchmean": (lambda o, y: F.kl_div(F.log_softmax(o), F.softmax(y), "batchmean"), "values"),
+    "scaled first": (lambda o, y: ((o - y).abs() / len(y)).sum(), "values"),
+    "or nothing": (or_nothing, "padded"),
+    "halved sum": (lambda o, y: F.mse_loss(o, y, "sum") / 2, "values"),
     "focal": (focal, "flags"),
     "row by row": (row_by_row, "values"),
     "summed": (nn.CrossEntropyLoss(reduction="sum"), "classes"),

@@ -138,7 +138,7 @@ def test_several_labels_reach_the_loss_as_its_signature_asks():
 
 
 REPEATS = np.array([3, 0, 1, 2, 1, 0, 4, 1, 1, 2, 0, 1, 3])
-UNWEIGHABLE = ("indexed", "focal", "row by row")
+UNWEIGHABLE = ("indexed", "focal", "row by row", "scaled first", "or nothing")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in UNWEIGHABLE])

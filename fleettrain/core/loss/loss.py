@@ -78,7 +78,7 @@ class Loss:
         layout = _layout((output, label)) if self._is_paddles and sample_weight is None else None
         if layout in self._weights:
             return StepOutput(call(), output, label, self._weights[layout])
-        trace = Trace(_rows((output, label)))
+        trace = self._trace((output, label))
         outcome = self._watch(call, [trace], output, label, sample_weight)
         return self._weigh(outcome, trace, self._call.takes_weights, layout)
 
@@ -100,7 +100,7 @@ class Loss:
             outcome = read_result(compiled(batch), None, None, sample_weight)
             stated = outcome.weight is not None
             return outcome if stated else outcome._replace(weight=self._weights[layout])
-        trace, uses = Trace(_rows(batch)), []
+        trace, uses = self._trace(batch), []
         observers: list[Observer] = [trace]
         if sample_weight is not None:
             batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch
@@ -110,7 +110,7 @@ class Loss:
         outcome = self._watch(partial(step, batch), observers, None, None, sample_weight)
         weighed = any(uses) or getattr(batch, "asked", False)
         outcome = self._weigh(outcome, trace, weighed, layout)
-        if compiled and layout not in self._weights and not self._noted:
+        if compiled and layout not in self._weights and not self._noted and _trains():
             self._noted = True
             say(
                 "training_step runs uncompiled, as what its loss is a mean over depends on the "
@@ -118,6 +118,9 @@ class Loss:
                 "in the step"
             )
         return outcome
+
+    def _trace(self, batch: Any) -> Trace:
+        return Trace(_rows(batch), self.summed if self.summed or self._is_mean else None)
 
     def _watch(
         self, call: Callable[[], Any], observers: list[Observer], *fields: Any
@@ -146,7 +149,7 @@ class Loss:
             if (terms := trace.terms(outcome.loss)) is not None:
                 if weights:
                     outcome = outcome._replace(loss=total(terms, weights))
-                outcome = self._count(outcome._replace(weight=None), terms, weights, trace.rows)
+                outcome = self._count(outcome._replace(weight=None), terms, weights, trace)
             elif weights:
                 raise cannot_weigh()
             elif trace.rows > 1:
@@ -158,15 +161,18 @@ class Loss:
         return outcome
 
     def _count(
-        self, outcome: StepOutput, terms: Terms, weights: SampleWeight | None, rows: int
+        self, outcome: StepOutput, terms: Terms, weights: SampleWeight | None, trace: Trace
     ) -> StepOutput:
+        rows = trace.rows
         means = [term for term in terms if term.kind == "mean"]
         sums = [term for term in terms if term.kind == "sum"]
-        if sums and not means and not self._is_mean and not _has_constant(terms):
+        if len(sums) == len(terms) and not self._is_mean:
             self.summed = True
             return outcome
         if sums or (means and self.summed):
             self._refuse_to_split("mixes a sum over the rows with a mean or a penalty")
+        if not (sums or means or self.summed) and (self._is_mean or trace.selected):
+            return outcome._replace(weight=0)  # such as `output.sum() * 0`, for a mean of nothing
         if sums or not means or self.summed:
             return outcome
         self._is_mean = True
@@ -215,12 +221,6 @@ class Loss:
 
 def _trains() -> bool:
     return paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
-
-
-def _has_constant(terms: Terms) -> bool:
-    """Whether something would be added again with each micro-batch. Python's `sum` adds a 0."""
-    values = [term.value(None) for term in terms if term.kind == "constant"]
-    return any(isinstance(value, TENSORS) or value != 0 for value in values)
 
 
 def _parts(

@@ -21,6 +21,7 @@ class Term(NamedTuple):
     value: Lazy
     count: Lazy = lambda _: None  # what a mean is over
     shape: tuple[int, ...] = ()  # of the values that were reduced
+    per_row: bool = False  # whether it was multiplied by one over the rows
 
     def then(self, function: Callable[[Any], Any]) -> "Term":
         """This term after a linear `function`."""

@@ -57,10 +57,14 @@ def cannot_weigh() -> ConfigError:
 
 
 class Trace:
-    """An `Observer` for one call on a batch of `rows` rows."""
+    """An `Observer` for one call on a batch of `rows` rows.
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    `summed` is what earlier calls showed. It settles whether a half of two rows' sum is a mean.
+    """
+
+    def __init__(self, rows: int, summed: bool | None = None) -> None:
+        self.rows, self._summed = rows, summed
+        self._half_or_mean = summed is None and rows == 2
         #: Whether a mask picked values, so that sizes depend on the data.
         self.selected = False
         # Each entry holds its tensor, whose id could otherwise be given to another.
@@ -72,7 +76,17 @@ class Trace:
         found = self._number(value) if isinstance(value, Real) else self._of(value)
         if found is _CONSTANT:
             return (constant(value),)
-        return found if type(found) is tuple else None
+        if type(found) is not tuple:
+            return None
+        sums = [term for term in found if term.kind == "sum"]
+        if self._summed or not sums or not all(term.per_row for term in sums):
+            return found
+        if self._half_or_mean:
+            return None
+        return tuple(
+            term.over(fixed(self.rows)).then(lambda v: v * self.rows) if term in sums else term
+            for term in found
+        )
 
     def __call__(
         self, kind: str, stock: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any
@@ -94,6 +108,9 @@ class Trace:
             axis = args[1] if len(args) > 1 else kwargs.get("axis", kwargs.get("dim"))
             again = lambda x: stock(x, *args[1:], **kwargs)  # noqa: E731
             found = self._reduce(kind, first, own, axis, again, result)
+        elif kind == "product":
+            known = [own, *map(self._of, args[1:2])]
+            found = _CONSTANT if known == [_CONSTANT] * 2 else None
         elif kind in ("stack", "add_n"):
             found = self._gather(kind, list(first) if isinstance(first, list | tuple) else [first])
         elif kind == "select" or (kind == "index" and any(map(is_mask, _listed(args[1])))):
@@ -153,6 +170,8 @@ class Trace:
             return None
         count = paddle.numel(values) if -1 in shape else math.prod(shape) // (_size(result) or 1)
         if isinstance(own, _Divided) and (kind == "sum" or own.for_means):
+            if own.count is None:
+                return _OTHER
             count = own.count if kind == "sum" else as_count(own.count) * as_count(count)
             return (Term("mean", _unweighable(result), _unweighable(count), shape),)
 
@@ -198,13 +217,17 @@ class Trace:
         pooled = [each is _OTHER or type(each) is tuple for each in (own, theirs)]
         if not any(pooled):
             return self._per_row(kind, left, own, right, theirs, result)
-        if _size(result) > max(_size(v) for v, p in zip((left, right), pooled, strict=True) if p):
+        widest = max(_size(v) for v, p in zip((left, right), pooled, strict=True) if p)
+        one_row = self.rows == 1 and kind == "divide" and own is None and isinstance(left, TENSORS)
+        if _size(result) > widest or one_row:
             # Spread over the rows again, as in a normalisation.
             count = self._count(right, theirs) if kind == "divide" and not pooled[0] else None
             return count and _Divided(count(None))
         if _OTHER in (own, theirs):
             return _OTHER
         if kind in ("add", "subtract"):
+            if kind == "add" and any(isinstance(v, Real) and v == 0 for v in (left, right)):
+                return own or theirs  # where Python's `sum` starts
             first, second = self._summand(left, own), self._summand(right, theirs)
             if not (first and second) or _size(left) != _size(right):
                 return _OTHER
@@ -216,9 +239,8 @@ class Trace:
             if isinstance(factor, Real):
                 if factor == 0:  # how scripts keep unused parameters in the graph
                     return (constant(result),)
-                if self.rows > 2 and math.isclose(abs(factor) * self.rows, 1):
-                    share = self._divide(terms, self.rows, None, result * math.copysign(1, factor))
-                    return _each(share, lambda value: value * math.copysign(1, factor))
+                if math.isclose(abs(factor) * self.rows, 1):
+                    terms = tuple(term._replace(per_row=True) for term in terms)
             return _each(terms, lambda value: _like(value, factor) * factor)
         return self._divide(own, right, theirs, result) if pooled[0] else _OTHER
 
@@ -226,7 +248,7 @@ class Trace:
         kinds = {term.kind for term in terms}
         if isinstance(divisor, Real) and divisor == self.rows and self._one_for_each_row(terms):
             return (Term("mean", _unweighable(result), fixed(self.rows), (self.rows,)),)
-        if kinds == {"sum"} and isinstance(divisor, Real):
+        if kinds == {"sum"} and isinstance(divisor, Real) and not self._summed:
             # max(count, 1) keeps a count from zero.
             if type(read := self._number(divisor) or (divisor == 1 and self._number(0))) is tuple:
                 return self._over(terms, self._count(None, read))
@@ -267,8 +289,8 @@ class Trace:
                 return _CONSTANT
             if isinstance(known, _Divided) and kind == "multiply":
                 return known
-        if kind == "divide" and isinstance(right, int) and right == self.rows > 2:
-            return _Divided(right, for_means=False)
+        if kind == "divide" and isinstance(right, int) and right == self.rows and not self._summed:
+            return _Divided(None if self._half_or_mean else right, for_means=False)
         return None
 
     def _one_for_each_row(self, terms: Terms) -> bool:
