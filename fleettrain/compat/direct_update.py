@@ -26,6 +26,11 @@ _AMSGRAD = "amsgrad" in inspect.signature(Adam).parameters
 _NO_SLOT, _OFF = ([None], [False]) if _AMSGRAD else ([], [])
 
 
+def _speed(parameter: paddle.Tensor) -> Any:
+    """The parameter's own factor on the learning rate."""
+    return parameter.optimize_attr.get("learning_rate", 1.0)
+
+
 def _adam(optimizer: Optimizer, parameters: Tensors) -> Kernel:
     """Adam and AdamW. On a CPU the merged kernel takes a quarter of the single one's time."""
     first, second, *powers = (
@@ -34,13 +39,20 @@ def _adam(optimizer: Optimizer, parameters: Tensors) -> Kernel:
     )
     state = [first, second, *_NO_SLOT, *powers, None]
     applies = getattr(optimizer, "_apply_decay_param_fun", None) or (lambda name: True)
-    decayed = [p for p in parameters if type(optimizer) is AdamW and applies(p.name)]
+    speeds = [_speed(p) for p in parameters]
+    decayed = [(p, _speed(p)) for p in parameters if type(optimizer) is AdamW and applies(p.name)]
+    others = set(speeds) - {1.0}
 
     def update(gradients: Tensors, rate: paddle.Tensor) -> None:
-        for parameter in decayed:
-            _C_ops.scale_(parameter, 1 - optimizer.get_lr() * optimizer._weight_decay, 0.0, True)
+        for parameter, speed in decayed:
+            kept = 1 - optimizer.get_lr() * speed * optimizer._weight_decay
+            _C_ops.scale_(parameter, kept, 0.0, True)
+        rates = [rate] * len(parameters)
+        if others:
+            scaled = {speed: rate * speed for speed in others}
+            rates = [scaled.get(speed, rate) for speed in speeds]
         options = optimizer._beta1, optimizer._beta2, optimizer._epsilon, False, False, *_OFF
-        _C_ops.merged_adam_(parameters, gradients, [rate] * len(parameters), *state, *options)
+        _C_ops.merged_adam_(parameters, gradients, rates, *state, *options)
 
     return update
 
@@ -82,7 +94,8 @@ def _is_plain(optimizer: Optimizer, parameters: Tensors, gradients: Tensors) -> 
         and getattr(optimizer, "_lr_ratio", None) is None
         and all(isinstance(number, float) for number in numbers)
         and all(p.dtype == paddle.float32 and p.regularizer is None for p in parameters)
-        and all(p.optimize_attr.get("learning_rate", 1.0) == 1.0 for p in parameters)
+        and all(isinstance(_speed(p), int | float) for p in parameters)
+        and (_KERNELS[type(optimizer)] is _adam or all(_speed(p) == 1.0 for p in parameters))
         and not any(g.is_selected_rows() for g in gradients)
     )
 
