@@ -1,6 +1,6 @@
 """A model's weights as host arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -31,6 +31,24 @@ def running_statistics(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     return {n: p for n, p in found if n.rpartition(".")[2] in ("_mean", "_variance")}
 
 
+def linear_weights(model: paddle.nn.Layer) -> set[str]:
+    """The names of the matrices that PyTorch keeps transposed."""
+    layers = model.named_sublayers(include_self=True)
+    return {f"{n}.weight".lstrip(".") for n, s in layers if isinstance(s, paddle.nn.Linear)}
+
+
+def torch_name(path: str) -> str:
+    """What PyTorch calls a tensor of the same layers."""
+    layer, dot, kind = path.rpartition(".")
+    return layer + dot + {"_mean": "running_mean", "_variance": "running_var"}.get(kind, kind)
+
+
+def listed(items: Sequence[str], separator: str = ", ", most: int = 3) -> str:
+    """The first few of `items`, and how many more there are."""
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
+
+
 def share_weights(group: Group, tensors: Mapping[str, paddle.Tensor]) -> None:
     """On every rank: take the main rank's values of `tensors`."""
     if group.size > 1 and tensors:
@@ -40,26 +58,25 @@ def share_weights(group: Group, tensors: Mapping[str, paddle.Tensor]) -> None:
             assign(tensor, values[name])
 
 
-def _check_shapes(model: paddle.nn.Layer, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """Refuse weights of these shapes, naming the difference, if they belong to another model."""
+def differences(model: paddle.nn.Layer, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """A clause for each weight in which `model` differs from saved ones of these shapes."""
     own = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    differences = [
-        *(f"{name} is not in the saved weights" for name in own if name not in shapes),
-        *(f"{name} is not in this model" for name in shapes if name not in own),
-        *(
-            f"{name} was saved as {list(shapes[name])} but is {list(shape)} here"
+    return {
+        **{name: f"{name} is not in the saved weights" for name in own if name not in shapes},
+        **{name: f"{name} is not in this model" for name in shapes if name not in own},
+        **{
+            name: f"{name} was saved as {list(shapes[name])} but is {list(shape)} here"
             for name, shape in own.items()
             if shapes.get(name, shape) != shape
-        ),
-    ]
-    if differences:
-        more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
-        raise CheckpointError(
-            f"the saved weights belong to another model: {'; '.join(differences[:3])}{more}"
-        )
+        },
+    }
 
 
 def set_weights(model: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> None:
-    _check_shapes(model, {name: array.shape for name, array in weights.items()})
+    if found := differences(model, {name: array.shape for name, array in weights.items()}):
+        raise CheckpointError(
+            f"the saved weights belong to another model: {listed(list(found.values()), '; ')}. "
+            "Build the model as it was, or take what fits with trainer.load(path, strict=False)"
+        )
     for name, tensor in model.state_dict().items():
         assign(tensor, weights[name])

@@ -48,6 +48,7 @@ class Fitter:
         with self._training(call, resumer):
             for line in summary(run) if self._talks else ():
                 say(line)
+            resumer.take_loaded_optimizer()
             run.hooks.call("on_restore")
             self._settle_vocabulary(call.feeder, validation)
             describe = self._describe if self._talks else None

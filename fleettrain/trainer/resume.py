@@ -135,18 +135,32 @@ class Resumer:
         state.history = copy.deepcopy(record["history"]) if record else []
 
     def _apply(self, tree: Any, parts: Iterable[Any], new_data: bool = False) -> None:
-        run, call, state = self.run, self.call, self.run.state
-        tree = state.group.broadcast(tree)
+        run, call = self.run, self.call
+        tree = run.state.group.broadcast(tree)
         snapshot.apply(run, call, tree, parts)
-        if new_data and call.own_schedule:
-            return
+        if not (new_data and call.own_schedule):
+            self._restore_rate(tree)
+
+    def take_loaded_optimizer(self) -> None:
+        """Go on with the state that `trainer.load(optimizer=True)` has read."""
+        run = self.run
+        if run.loaded_optimizer is not None:
+            (tree, parts), run.loaded_optimizer = run.loaded_optimizer, None
+            tree = run.state.group.broadcast(tree)
+            run.engine.load_parts(parts)
+            run.engine.load_state_dict(tree["optimizer"])
+            if not self.call.own_schedule:
+                self._restore_rate(tree)
+
+    def _restore_rate(self, tree: Any) -> None:
+        run, call, state = self.run, self.call, self.run.state
         was = tree["run"]["call"]["optimizer"] if "run" in tree else call.optimizer
         changed = [name for name in was if call.optimizer.get(name, was[name]) != was[name]]
         if {"learning_rate", "lr_interval"}.isdisjoint(changed):
             rate.restore_rate(state.optimizer, tree["optimizer"])
         else:
             recount = "lr_interval" in changed or not _counts(was["learning_rate"])
-            position = state.step if call.optimizer["lr_interval"] == "step" else state.epoch
+            position = tree["progress"][call.optimizer["lr_interval"]]
             rate.advance(
                 state.optimizer,
                 tree["optimizer"],

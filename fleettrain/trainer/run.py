@@ -10,7 +10,7 @@ import paddle
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.core.objective import Objective
-from fleettrain.core.state import STOP, Snapshots, State
+from fleettrain.core.state import STOP, Snapshot, Snapshots, State
 from fleettrain.core.weights import share_weights
 from fleettrain.distributed.role import Role
 from fleettrain.errors import CheckpointError
@@ -51,12 +51,24 @@ class Run:
 
         self.id = secrets.token_hex(8)  # a resumed run keeps the first one's
         self.position = 0  # the rows of this epoch that its steps have covered
-        self.vocabulary: dict[str, Any] = {}  # of the training data, such as its class numbers
+        self._vocabulary: dict[str, Any] = {}
+        self.loaded_optimizer: Snapshot | None = None  # from `load`, for the next `fit`
         #: A record of each call of `fit` that has ended, or None where none was made.
         self.finished: list[dict[str, Any] | None] = []
         self.is_replaying = False  # the last call was passed over, for a later one's checkpoint
         self.unreached = False  # the model has weights that the script has not got to yet
         self._known = self._parameter_names()
+
+    @property
+    def vocabulary(self) -> dict[str, Any]:
+        """Of the training data, such as its class numbers. A pretrained model keeps its own."""
+        return getattr(self.state.model, "data_vocabulary", self._vocabulary)
+
+    @vocabulary.setter
+    def vocabulary(self, vocabulary: dict[str, Any]) -> None:
+        self._vocabulary = vocabulary
+        if hasattr(self.state.model, "data_vocabulary"):
+            self.state.model.data_vocabulary = vocabulary
 
     def new_tracker(self, metrics: Any = None) -> MetricTracker:
         metrics = self._metrics if metrics is None else metrics

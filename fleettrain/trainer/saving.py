@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from fleettrain.compat.loading import mark_loaded
 from fleettrain.compat.tensors import view
 from fleettrain.core.weights import set_weights
+from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.header import checked_parts
 from fleettrain.trainer.run import Run
 
@@ -23,17 +23,12 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
         run.state.on_main(write)
 
 
-def load(run: Run, path: str | os.PathLike[str]) -> None:
-    from fleettrain.storage.series import read
-
-    state = run.state
-    # A script that is run again must find its checkpoints as they were at this line the first time.
-    until = (run.id, state.step) if run.is_replaying else None
-    tree, parts = state.on_main(lambda: read(path, until)) or (None, ())
-    wanted = tree and {key: tree[key] for key in ("model", "fields", "vocabulary") if key in tree}
-    apply(run, state.group.broadcast(wanted), parts, False)
-    mark_loaded(state.model.parameters())
-    run.unreached = False
+def save_pretrained(run: Run, folder: str | os.PathLike[str]) -> None:
+    model = run.state.model
+    if not hasattr(model, "save_pretrained"):
+        raise ConfigError(f"{type(model).__name__} has no save_pretrained. Use trainer.save")
+    with run.trained_weights():
+        run.state.on_main(lambda: model.save_pretrained(folder))
 
 
 def about_the_data(run: Run) -> dict[str, Any]:

@@ -282,14 +282,27 @@ class Trainer:
         with self._call("save") as run:
             saving.save(run, path)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Read a model, whatever launch wrote it. The optimizer is left as it is.
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a `Bert` as a local folder that Transformers and `Bert.from_pretrained` load."""
+        with self._call("save_pretrained") as run:
+            saving.save_pretrained(run, folder)
 
-        `path` is a folder from `save`, a `Checkpoint`'s folder for its newest checkpoint, one of
-        the "step-" folders in that, or the name "best" within it.
+    def load(
+        self, path: str | os.PathLike[str], strict: bool = True, optimizer: bool = False
+    ) -> None:
+        """Read a model, whatever launch wrote it.
+
+        Args:
+            path: a folder from `save`, a `Checkpoint`'s folder for its newest checkpoint, one of
+                the "step-" folders in that, the name "best" within it, or a .safetensors file.
+            strict: False loads the weights and tables that fit, and says which did not, as for a
+                new head or a new table.
+            optimizer: take a checkpoint's optimizer state too, for the next `fit`.
         """
+        from fleettrain.trainer.loading import load
+
         with self._call("load") as run:
-            saving.load(run, path)
+            load(run, path, strict, optimizer)
 
     def export(
         self,

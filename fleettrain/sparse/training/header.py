@@ -18,16 +18,38 @@ def checked_parts(model: nn.Layer, parts: Iterable[Any], resuming: bool) -> Iter
     return itertools.chain(first, parts)
 
 
+def fitting_parts(model: nn.Layer, parts: Iterable[Any]) -> tuple[Iterator[Any], dict[str, str]]:
+    """`parts` without the tables that do not fit `model`, and by name why those do not."""
+    parts = iter(parts)
+    first: dict[str, Any] = next(parts, {"tables": {}})
+    layers = sparse_layers(model)
+    saved, known = first["tables"], dict(model.named_sublayers(include_self=True))
+    left = {name: f"table {name!r} is not in this model" for name in saved if name not in known}
+    for name, layer in layers.items():
+        if isinstance(layer, TableLayer):
+            try:
+                _check_settings(name, layer, saved.get(name))
+            except CheckpointError as error:
+                left[name] = str(error).rpartition(". Build")[0]
+        elif name in saved and saved[name]["dim"] != layer.weight.shape[1]:
+            left[name] = f"table {name!r} was saved with {saved[name]['dim']} columns"
+    header = {name: None if name in left else saved.get(name) for name in layers}
+    rows = (part for part in parts if header.get(part["table"]))
+    return itertools.chain([{**first, "tables": header}], rows), left
+
+
 def check_header(model: nn.Layer, header: dict[str, Any], resuming: bool) -> None:
     """Refuse saved tables that `model` would lose or misread.
 
     Args:
-        header: the description of each saved table, by its layer's path.
+        header: the description of each saved table, by its layer's path. None leaves a table of
+            the model as it is.
         resuming: whether the optimizer's state is wanted too.
     """
+    left = {name for name, saved in header.items() if saved is None}
     layers = sparse_layers(model)
     for name, layer in layers.items():
-        if isinstance(layer, TableLayer):
+        if isinstance(layer, TableLayer) and name not in left:
             _check_settings(name, layer, header.get(name))
     for name in (name for name in header if name not in layers):
         if not isinstance(dict(model.named_sublayers(include_self=True)).get(name), nn.Embedding):

@@ -49,7 +49,7 @@ def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
     loading = {
         name: learner
         for name, learner in tables.learners.items()
-        if name in header and (tables.in_fit or not learner.adapter)
+        if header.get(name) and (tables.in_fit or not learner.adapter)
     }
     for name, learner in loading.items():
         saved, table = header[name], learner.lookup.table
