@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fleettrain.data.plan import Reader as Reader
     from fleettrain.data.tables.inputs import to_inputs as to_inputs
     from fleettrain.data.tables.tabular import Tabular as Tabular
+    from fleettrain.data.tables.texts import Texts as Texts
 
 _MODULES = {
     "Criteo": "clicks.criteo",
@@ -24,6 +25,7 @@ _MODULES = {
     "SlotText": "clicks.slot_text",
     "Tabular": "tables.tabular",
     "to_inputs": "tables.inputs",
+    "Texts": "tables.texts",
 }
 __all__ = ["Ragged"]
 __all__ += _MODULES

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fleettrain.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from fleettrain.models.bert.model import Bert as Bert
     from fleettrain.models.ctr import DeepFM as DeepFM
     from fleettrain.models.ctr import MultiSlotCTR as MultiSlotCTR
     from fleettrain.models.ctr import WideDeep as WideDeep
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from fleettrain.models.word2vec import Word2Vec as Word2Vec
 
 _MODULES = {
+    "Bert": "bert.model",
     "DeepFM": "ctr",
     "MultiSlotCTR": "ctr",
     "ResNet50": "vision",

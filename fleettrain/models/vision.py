@@ -1,19 +1,24 @@
 """Image classifiers from paddle.vision, with the recipe that trains them from scratch."""
 
 import math
+import os
+from typing import Any
 
 import paddle
 from paddle import nn
 from paddle.vision.models import resnet, vgg
 
 from fleettrain.core.recipe import Schedule
-from fleettrain.errors import ConfigError
+from fleettrain.core.weights import running_statistics
+from fleettrain.errors import ConfigError, check_counts
+from fleettrain.models import fine_tuning
 
 _WARM_UP_EPOCHS = 5
 _STREAM_WARM_UP_STEPS = 500
 # BatchNorm over the two or three rows that may end an epoch gives gradients thousands of times the
 # usual size, and one such update would wreck the weights.
 _MAX_GRADIENT_NORM = 10.0
+_FINE_TUNING_RATE, _HEAD_SPEED = 3e-4, 10.0
 
 
 class WarmUpCosine(paddle.optimizer.lr.LRScheduler):
@@ -86,6 +91,92 @@ class ResNet50(resnet.ResNet, _Classifier):
         # With 2,048 features at full scale, the classifier overshoots and the early loss rises.
         nn.initializer.Constant(0.3)(self.layer4[0].downsample[1].weight)
         nn.initializer.Normal(std=0.01)(self.fc.weight)
+        #: What `from_pretrained` did not load. None for a model from the constructor.
+        self.new_weights: list[str] | None = None
+        #: The names of the published head's outputs, if it has stayed and has any.
+        self.published_classes: list[str] | None = None
+        self._frozen = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        num_classes: int | None = None,
+        *,
+        freeze: bool = False,
+        revision: str | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> "ResNet50":
+        """timm's or Microsoft's ResNet-50, with a recipe for fine-tuning. It says what is new.
+
+        Args:
+            name_or_folder: a name on the Hugging Face Hub, or a folder with the same files.
+            num_classes: the outputs of the head, which is new unless the published one has as
+                many. Left out, the published head stays.
+            freeze: train only the head, as after `freeze()`.
+            revision: a branch, tag or commit on the Hub.
+            seed: for the new weights.
+            **options: AdamW's peak `lr`, which is ten times as high for a new head, and its
+                `weight_decay`. Left out, 3e-4 and 0.01.
+
+        Example:
+            >>> model = ResNet50.from_pretrained("timm/resnet50.a1_in1k", train.num_classes)
+        """
+        from fleettrain.models.pretrained import Published
+        from fleettrain.models.pretrained_resnet import naming
+
+        check_counts(2, num_classes=num_classes)
+        if "momentum" in options:
+            raise ConfigError("fine-tuning uses AdamW. For momentum, give the Trainer an optimizer")
+        source = Published(name_or_folder, revision)
+        name_of, weights = naming(source), source.weights()
+        head = [name_of("fc.weight"), name_of("fc.bias")]
+        own_classes = len(weights.get(head[0], ()))
+        if not (num_classes or own_classes):
+            raise ConfigError(f"{source.name} has no head. Pass num_classes= for a new one")
+        model = cls(num_classes or own_classes, **{"weight_decay": 0.01, **options})
+        keeps_head = model.num_classes == own_classes
+        model.new_weights = [] if keeps_head else ["fc.weight", "fc.bias"]
+        model.published_classes = source.classes() if keeps_head else None
+        source.load(
+            model,
+            weights,
+            name_of,
+            new=model.new_weights,
+            is_spare=lambda name: name in head or name.endswith(".num_batches_tracked"),
+            seed=seed,
+        )
+        return model.freeze() if freeze else model
+
+    def freeze(self, frozen: bool = True) -> "ResNet50":
+        """Keep all but the head as it is, BatchNorm's statistics too. False undoes that."""
+        self._frozen = frozen
+        statistics = running_statistics(self)
+        for path, parameter in self.named_parameters():
+            if not path.startswith("fc.") and path not in statistics:
+                parameter.stop_gradient = frozen
+        self._set_norms(self.training and not frozen)
+        return self
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Set training mode, in which a frozen backbone's BatchNorm stays as in evaluation."""
+        result = super().train(*args, **kwargs)
+        if self._frozen:
+            self._set_norms(False)
+        return result
+
+    def _set_norms(self, training: bool) -> None:
+        for layer in self.sublayers():
+            if isinstance(layer, nn.BatchNorm2D):
+                layer.training = training
+
+    def make_optimizer(self, schedule: Schedule) -> paddle.optimizer.Optimizer:
+        if self.new_weights is None:
+            return super().make_optimizer(schedule)
+        peak = _FINE_TUNING_RATE if self.lr is None else self.lr
+        head = self.fc.parameters() if self.new_weights else []
+        return fine_tuning.adamw(self, schedule, peak, self.weight_decay, head, _HEAD_SPEED)
 
 
 class VGGStage(nn.Sequential):
