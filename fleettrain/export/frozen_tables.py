@@ -23,6 +23,7 @@ class FrozenTable(nn.Layer):
         layer.check_filled()
         self.dim, self.mean = layer.dim, layer.pooling == "mean"
         self.per_slot, self.padded = layer.per_slot, layer.padding_idx is not None
+        self.pooled = layer.pooling is not None
         ids, weights = layer.rows()
         # A last row of zeros, whose key no id exceeds, answers for every id without a row. The two
         # numbers are buffers because Paddle passes a graph's constants through floats.
@@ -41,6 +42,11 @@ class FrozenTable(nn.Layer):
             flat = ids.astype("int64").reshape([-1])
             rows, _ = self._look_up(flat, paddle.arange(_length(flat)), ids)
             return self._shaped(rows, ids)
+        if not self.pooled:
+            grid = ids.padded()
+            flat, longest = grid.reshape([-1]), paddle.shape(grid)[-1].astype("int64")
+            rows, _ = self._look_up(flat, paddle.arange(_length(flat)) // longest, ids.lengths)
+            return self._shaped(rows * ids.mask().astype("float32").reshape([-1, 1]), grid)
         # One more id, with an output of its own, keeps tensors from being empty.
         flat = paddle.concat([ids.ids.astype("int64").reshape([-1]), self.padding])
         ends = ids.lengths.astype("int64").reshape([-1]).cumsum(0)
@@ -52,6 +58,14 @@ class FrozenTable(nn.Layer):
             sizes = paddle.scatter_nd_add(zeros[:, :1], outputs.unsqueeze(1), used)
             pooled = pooled / sizes.clip(min=1)
         return self._shaped(pooled[:-1], ids.lengths)
+
+    @paddle.jit.not_to_static
+    def mask(self, ids: Any) -> Tensor:
+        if isinstance(ids, Ragged):
+            ids, mask = ids.padded(), ids.mask()
+        else:
+            ids, mask = ids.astype("int64"), paddle.ones_like(ids, "bool")
+        return paddle.logical_and(mask, ids != self.padding) if self.padded else mask
 
     def _look_up(self, flat: Tensor, outputs: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row, and whether it is not padding. `outputs` are its places in `grid`."""
@@ -79,6 +93,11 @@ def _forward(layer: SparseEmbedding, ids: Any) -> Tensor:
     return layer.frozen_table(ids)
 
 
+@paddle.jit.not_to_static
+def _mask(layer: SparseEmbedding, ids: Any) -> Tensor:
+    return layer.frozen_table.mask(ids)
+
+
 @contextmanager
 def frozen_tables(model: nn.Layer) -> Iterator[None]:
     """Let each `SparseEmbedding` in `model` answer from a `FrozenTable`."""
@@ -90,4 +109,5 @@ def frozen_tables(model: nn.Layer) -> Iterator[None]:
                 stack.callback(delattr, layer, "frozen_table")
         # On the class, so that a subclass keeps its own forward.
         stack.enter_context(patched(SparseEmbedding, "forward", _forward))
+        stack.enter_context(patched(SparseEmbedding, "mask", _mask))
         yield

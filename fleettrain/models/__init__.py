@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fleettrain.models.ctr import MultiSlotCTR as MultiSlotCTR
     from fleettrain.models.ctr import WideDeep as WideDeep
     from fleettrain.models.embedding import SparseEmbedding as SparseEmbedding
+    from fleettrain.models.slots import SlotEmbedding as SlotEmbedding
     from fleettrain.models.vision import VGG16 as VGG16
     from fleettrain.models.vision import ResNet50 as ResNet50
     from fleettrain.models.word2vec import Word2Vec as Word2Vec
@@ -19,6 +20,7 @@ _MODULES = {
     "DeepFM": "ctr",
     "MultiSlotCTR": "ctr",
     "ResNet50": "vision",
+    "SlotEmbedding": "slots",
     "SparseEmbedding": "embedding",
     "VGG16": "vision",
     "WideDeep": "ctr",

@@ -27,6 +27,7 @@ class SparseEmbedding(TableLayer):
     Args:
         dim: the length of a row, up to 65,536.
         pooling: "sum" or "mean", over the ids of a ragged slot. An empty slot gives zeros.
+            None keeps a vector for each id, as for a history: see `forward` and `mask`.
         per_slot: whether equal ids in different slots (the last axis) get different rows.
         padding_idx: an id that gives zeros, gets no row and does not count towards a mean.
         init_scale: first values are uniform within this distance of zero: 0.01, if `weight_attr`
@@ -48,7 +49,7 @@ class SparseEmbedding(TableLayer):
         self,
         dim: int,
         *,
-        pooling: Literal["sum", "mean"] = "sum",
+        pooling: Literal["sum", "mean"] | None = "sum",
         per_slot: bool = False,
         padding_idx: int | None = None,
         init_scale: float | None = None,
@@ -56,7 +57,7 @@ class SparseEmbedding(TableLayer):
         weight_attr: paddle.ParamAttr | Initializer | None = None,
     ) -> None:
         super().__init__()
-        if pooling not in _POOLINGS:
+        if pooling is not None and pooling not in _POOLINGS:
             raise ConfigError(f"Unknown pooling {pooling!r}. {suggest(pooling, _POOLINGS)}")
         if weight_attr is False:
             raise ConfigError(
@@ -75,7 +76,8 @@ class SparseEmbedding(TableLayer):
 
         Args:
             ids: integers of any shape, which give `[*shape, dim]`; or a `Ragged`, which is pooled
-                by slot into `[*lengths.shape, dim]`.
+                by slot into `[*lengths.shape, dim]`. With `pooling=None` it gives
+                `[*lengths.shape, longest, dim]`, with zeros after the end of each list.
         """
         self.check_filled()
         outputs = None
@@ -91,8 +93,27 @@ class SparseEmbedding(TableLayer):
         if self.per_slot and len(shape) > 1:
             salts = np.broadcast_to(self.salts(shape[-1]), shape).reshape(-1)
             flat = flat ^ (salts if outputs is None else salts[outputs])
+        if outputs is not None and self.pooling is None:
+            mask = Ragged(flat, lengths).mask()
+            shape, outputs = mask.shape, np.flatnonzero(mask)
         mean = outputs is not None and self.pooling == "mean"
         return self.lookup(flat, shape, self.training, outputs=outputs, used=used, mean=mean)
+
+    def mask(self, ids: paddle.Tensor | np.ndarray | Ragged) -> paddle.Tensor:
+        """Which vectors of an unpooled look-up stand for an id, and not for padding.
+
+        Args:
+            ids: as for `forward`. The result is bool, with the output's shape less its last axis.
+        """
+        if isinstance(ids, Ragged):
+            lists = Ragged(as_ids(ids.ids).reshape(-1), as_ids(ids.lengths, "lengths"))
+            array, mask = lists.padded(), lists.mask()
+        else:
+            array = as_ids(ids)
+            mask = np.ones(array.shape, bool)
+        if self.padding_idx is not None:
+            mask &= array != self.padding_idx
+        return paddle.to_tensor(mask)
 
     def settings(self) -> dict[str, Any]:
         """The arguments that decide what a row means. A save records them, and a load checks."""
