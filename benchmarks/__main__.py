@@ -13,9 +13,10 @@ from benchmarks import (
     resnet,
     servers,
     table_memory,
+    tabular,
 )
 
 TRAINING = [mlp, resnet, ctr, servers, floors]
-PARTS = [jpeg_loading, parsing, checkpoint_stall, recompute_memory, table_memory, export]
+PARTS = [jpeg_loading, parsing, tabular, checkpoint_stall, recompute_memory, table_memory, export]
 
 harness.main(*(module.comparisons for module in TRAINING + PARTS))

@@ -22,7 +22,7 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 class BadCell(Exception):
     """A value cannot be read. Whoever catches this knows the file and the column."""
 
-    def __init__(self, row: int, cause: str) -> None:
+    def __init__(self, row: int | np.integer, cause: str) -> None:
         self.row, self.cause = int(row), cause
 
 
@@ -103,6 +103,12 @@ def text(column: pa.Array) -> pa.Array:
     return column.fill_null("") if column.null_count else column
 
 
+def validated(column: pa.Array) -> pa.Array:
+    """`text`, checked to be UTF-8, which Parquet's reader takes on trust."""
+    raw = text(column).cast(pa.large_binary())
+    return _cast(raw, pa.large_string(), raw, "is not UTF-8 text")
+
+
 def numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
     """The column as float64, with NaN for a missing value. True is 1, and false is 0."""
     column = decoded(column)
@@ -114,7 +120,9 @@ def numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
     written = cleaned = text(column)
     if mark == ".":
         # A cast that fails is slow, so the usual cause, an empty cell, is ruled out first.
-        filled = pc.if_else(pc.equal(written, ""), None, written)
+        lengths = pc.binary_length(written)
+        full = lengths.to_numpy().all()
+        filled = written if full else pc.if_else(lengths.cast(pa.bool_()), written, None)
         try:
             return filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
         except pa.ArrowInvalid:

@@ -4,8 +4,11 @@ Pieces are mixed into windows, and the rows of each window are shuffled. That ta
 numbers of rows, so a rank decodes just its own rows, and a resumed run just those that are left.
 """
 
+import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -31,19 +34,45 @@ class Block:
         if isinstance(ids := fields["ids"], Ragged):
             self._starts = np.concatenate([[0], ids.lengths.sum(axis=1).cumsum()])
 
-    def cut(self, start: int, stop: int) -> dict[str, Any]:
-        def part(value: Any) -> Any:
+    def cuts(self, start: int, count: int, rows: int) -> Iterator[dict[str, Any]]:
+        """`count` stretches of `rows` rows each."""
+        stop = start + count * rows
+
+        def parts(value: Any) -> Iterator[Any]:
             if isinstance(value, np.ndarray):
-                return value[start:stop]
+                return iter(value[start:stop].reshape(count, rows, *value.shape[1:]))
             if isinstance(value, Ragged):
-                ids = value.ids[self._starts[start] : self._starts[stop]]
-                return Ragged(ids, value.lengths[start:stop])
-            return {key: part(item) for key, item in value.items()}
+                edges = pairwise(self._starts[start : stop + 1 : rows].tolist())
+                return map(Ragged, (value.ids[a:b] for a, b in edges), parts(value.lengths))
+            items = zip(*map(parts, value.values()), strict=True)
+            return (dict(zip(value, item, strict=True)) for item in items)
 
-        return part(self._fields)
+        return parts(self._fields)
 
-    def batch(self, start: int, stop: int) -> Batch:
-        return Batch(self.cut(start, stop), stop - start) if stop > start else EMPTY
+    def batches(self, start: int, count: int, rows: int) -> Iterator[Batch]:
+        if not rows:
+            return repeat(EMPTY, count)
+        return map(Batch, self.cuts(start, count, rows), repeat(rows))
+
+
+class Recycler:
+    """Gives arrays whose memory is used again once nothing refers to it.
+
+    The system's work on fresh memory for each window takes as long as decoding Parquet.
+    """
+
+    def __init__(self) -> None:
+        self._free: deque[np.ndarray] = deque(maxlen=2)
+
+    def __call__(self, shape: tuple[int, int], dtype: type) -> np.ndarray:
+        size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+        memory = self._free.pop() if self._free else None
+        if memory is None or len(memory) < size:
+            memory = np.empty(size + size // 4, np.uint8)
+        # Views keep `owner` alive, and not just `memory`, because a memoryview lies between them.
+        owner: np.ndarray = np.frombuffer(memory.data[:size], dtype)
+        weakref.finalize(owner, self._free.append, memory)
+        return owner.reshape(shape)
 
 
 def join(parts: Sequence[Any]) -> Any:
@@ -83,32 +112,27 @@ def epoch(
             if not len(order):
                 yield iter([EMPTY] * passes)
                 continue
-            block, first = Block(decode(_requests(pieces, order, rows), len(order))), []
+            block = Block(decode(_requests(pieces, order, rows), len(order)))
+            first: Iterator[Batch] = iter(())
             if head:
-                held.append(block.cut(0, head))
+                held += block.cuts(0, 1, head)
                 if head == missing:
-                    first, held = [_share(held, plan)], []
+                    first, held = _share(held, plan), []
             if tail:
-                held = [block.cut(block.rows - tail, block.rows)]
-            yield _batches(first, block, head, passes, each)
+                # A copy, which lets go of the window.
+                held = [join([*block.cuts(block.rows - tail, 1, tail)])]
+            yield chain(first, block.batches(head, passes, each))
+            del block
     if held:
-        yield iter([_share(held, plan)])
+        yield _share(held, plan)
     if not seen:
         raise table.no_rows()
 
 
-def _batches(
-    first: list[Batch], block: Block, start: int, count: int, rows: int
-) -> Iterator[Batch]:
-    yield from first
-    for number in range(count):
-        yield block.batch(start + number * rows, start + (number + 1) * rows)
-
-
-def _share(parts: list[dict[str, Any]], plan: Plan) -> Batch:
+def _share(parts: list[dict[str, Any]], plan: Plan) -> Iterator[Batch]:
     block = Block(join(parts))
     share = plan.share(block.rows)
-    return block.batch(share.start, share.stop)
+    return block.batches(share.start, 1, share.stop - share.start)
 
 
 def _requests(pieces: list[Piece], order: np.ndarray, rows: int) -> list[Request]:

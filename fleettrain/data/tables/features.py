@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numba import uint64
 
 from fleettrain.core.ragged import Ragged
-from fleettrain.data.clicks.native import FLOAT32_MAX, kernel
+from fleettrain.data.clicks.native import FLOAT32_MAX, kernel, preload
 from fleettrain.data.tables import cells
 from fleettrain.data.tables.file import Columns
 from fleettrain.data.tables.hashing import Hasher
@@ -97,20 +98,28 @@ class Features:
             return Ragged(ids[~missing], lengths - np.bincount(owners, minlength=len(lengths)))
         return Ragged(ids, lengths)
 
-    def assemble(self, parts: Iterable[tuple[Encoded, np.ndarray]], rows: int) -> dict[str, Any]:
+    def assemble(
+        self,
+        parts: Iterable[tuple[Encoded, np.ndarray]],
+        rows: int,
+        allocate: Callable[..., np.ndarray] = np.empty,
+    ) -> dict[str, Any]:
         """`dense` and `ids`, with the rows of each part in the places that come with it."""
-        return assemble(parts, rows, len(self.numeric), len(self.categorical), len(self.lists))
+        ids = allocate((rows, len(self.categorical)), np.int64)
+        return assemble(parts, ids, len(self.numeric), len(self.lists))
 
 
 def assemble(
-    parts: Iterable[tuple[Encoded, np.ndarray]], rows: int, numeric: int, singles: int, lists: int
+    parts: Iterable[tuple[Encoded, np.ndarray]], ids: np.ndarray, numeric: int, lists: int
 ) -> dict[str, Any]:
+    """`ids` is room for the categorical columns of all rows."""
+    rows, singles = ids.shape
     dense = np.empty((rows, numeric), np.float32)
-    ids = np.empty((rows, singles), np.int64)
     lengths = np.ones((rows, singles + lists if lists else 0), np.int64)
     waiting = []  # until the lengths of all rows are known
     for part, places in parts:
-        dense[places] = part.dense
+        if numeric:
+            dense[places] = part.dense
         _scatter(part.singles, places, ids)
         for slot, ragged in enumerate(part.lists, singles):
             lengths[places, slot] = ragged.lengths
@@ -127,8 +136,13 @@ def assemble(
 
 @kernel
 def _scatter(columns: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    size = 8 * len(columns)
     for row in range(len(places)):
-        place = places[row]
+        if row + 8 < len(places):  # shuffled rows lie far apart
+            ahead = np.int64(out.ctypes.data) + places[row + 8] * size
+            for address in range(ahead, ahead + size + 56, 64):
+                preload(address)
+        place = uint64(places[row])
         for slot in range(len(columns)):
             out[place, slot] = columns[slot, row]
 

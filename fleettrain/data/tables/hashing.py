@@ -1,7 +1,6 @@
 """The id of a value in a column. docs/tabular.md specifies it, and saved models depend on it."""
 
 import unicodedata
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,7 @@ class Hasher:
     """Gives the ids of the column called `name`."""
 
     def __init__(self, name: str) -> None:
+        self._last = pa.nulls(0), np.empty(0, np.int64)  # a dictionary, and its ids
         self._seed = 0
         self._seed = int(self(pa.array([name]))[0])
         self.missing = int(self(pa.array([""]))[0])
@@ -39,35 +39,43 @@ class Hasher:
     def __call__(self, column: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
         """An int64 id for each value. Raises `BadCell`."""
         out = np.empty(len(column), np.int64) if out is None else out
-        if column.null_count == len(column):
+        if (nulls := column.null_count) == len(out):
             out[:] = self.missing
             return out
-        if not (isinstance(column, pa.DictionaryArray) and self._repeats(column, out)):
-            column = cells.decoded(column)
-            if pa.types.is_integer(column.type):
-                self._integers(_filled(column), out)
-            elif pa.types.is_floating(column.type):
-                self._floats(column, out)
-            else:
-                self._texts(column, out)
-        return out if not column.null_count else self._mark_missing(column, out)
-
-    def _mark_missing(self, column: pa.Array, out: np.ndarray) -> np.ndarray:
-        np.copyto(out, self.missing, where=np.asarray(column.is_null()))
+        if isinstance(column, pa.StringArray | pa.LargeStringArray):
+            self._texts(column, out)
+        elif isinstance(column, pa.IntegerArray):
+            self._integers(_filled(column), out)
+        elif isinstance(column, pa.FloatingPointArray):
+            self._floats(column, out)
+        elif isinstance(column, pa.DictionaryArray):
+            if not self._repeats(column, out):
+                self(column.dictionary_decode(), out)
+        else:
+            if pa.types.is_temporal(column.type) and not pa.types.is_date(column.type):
+                cause = "is a time, which formats spell differently. Store it as text or a number."
+                cells.refuse(np.asarray(column.is_valid()), column, cause)
+            self._texts(cells.text(column), out)
+        if nulls:
+            np.copyto(out, self.missing, where=np.asarray(column.is_null()))
         return out
 
     def _repeats(self, column: pa.DictionaryArray, out: np.ndarray) -> bool:
         """Hash each distinct value once, if that is less work."""
-        if len(column.dictionary) <= len(column):
-            with suppress(cells.BadCell):  # the plain way knows the row
-                self(column.dictionary).take(_filled(column.indices), out=out, mode="clip")
-                return True
-        return False
+        values, (known, ids) = column.dictionary, self._last
+        if not values.equals(known):
+            if len(values) > 4 * len(column):
+                return False
+            try:
+                ids = self(values)
+            except cells.BadCell:  # the plain way knows the row
+                return False
+            self._last = values, ids
+        return _look_up(ids, _constant(_filled(column.indices), np.int32), out)
 
     def _integers(self, values: np.ndarray, out: np.ndarray) -> None:
         signed = values.dtype != np.uint64
-        values = np.ascontiguousarray(values, np.int64 if signed else np.uint64)
-        _hash_integers(values.ctypes.data, signed, self._seed, out)
+        _hash_integers(_constant(values, np.int64), signed, self._seed, out)
 
     def _floats(self, column: pa.Array, out: np.ndarray) -> None:
         values = column.to_numpy(zero_copy_only=False)
@@ -83,12 +91,9 @@ class Hasher:
             out[~whole] = self(cells.text(pa.array(values[~whole])))
 
     def _texts(self, column: pa.Array, out: np.ndarray) -> None:
-        if pa.types.is_temporal(column.type) and not pa.types.is_date(column.type):
-            cause = "is a time, which each format spells otherwise. Store it as text or a number."
-            cells.refuse(np.asarray(column.is_valid()), column, cause)
-        if self._hash_bytes(column := cells.text(column), out):
+        if self._hash_bytes(column, out):
             # Beyond ASCII, one text has several spellings.
-            distinct = column.dictionary_encode()
+            distinct = cells.validated(column).dictionary_encode()
             values = distinct.dictionary.to_pylist()
             normal = [unicodedata.normalize("NFC", value) for value in values]
             if normal != values:
@@ -96,14 +101,29 @@ class Hasher:
 
     def _hash_bytes(self, column: pa.Array, out: np.ndarray) -> bool:
         _, offsets, data = column.buffers()
-        kind = np.dtype(np.int32 if column.type == pa.string() else np.int64)
-        ends = np.frombuffer(offsets, kind, len(column) + 1, column.offset * kind.itemsize)
-        address = 0 if data is None else data.address
-        return _hash_texts(address, ends.astype(np.int64), self._seed, out)
+        width = 4 if isinstance(column, pa.StringArray) else 8
+        ends, address = offsets.address + column.offset * width, data.address if data else 0
+        return _hash_texts(address, ends, width, self._seed, out)
 
 
 def _filled(integers: pa.Array) -> np.ndarray:
     return (integers.fill_null(0) if integers.null_count else integers).to_numpy()
+
+
+def _constant(values: np.ndarray, dtype: type) -> np.ndarray:
+    """As pyarrow gives arrays, since a kernel is compiled anew for each kind."""
+    values = np.ascontiguousarray(values, dtype)
+    values.flags.writeable = False
+    return values
+
+
+@kernel
+def _look_up(ids: np.ndarray, places: np.ndarray, out: np.ndarray) -> bool:
+    for row in range(len(out)):
+        if places[row] < 0 or places[row] >= len(ids):
+            return False
+        out[row] = ids[places[row]]
+    return True
 
 
 @helper
@@ -120,9 +140,9 @@ def _integer_id(seed: Any, size: Any, negative: bool) -> int:
 
 
 @kernel
-def _hash_integers(address: int, signed: bool, seed: int, out: np.ndarray) -> None:
+def _hash_integers(values: np.ndarray, signed: bool, seed: int, out: np.ndarray) -> None:
     for row in range(len(out)):
-        value = word(address + 8 * row)
+        value = uint64(values[row])
         negative = signed & (int64(value) < 0)
         out[row] = _integer_id(uint64(seed), uint64(0) - value if negative else value, negative)
 
@@ -157,12 +177,24 @@ def _whole_number(at: int, end: int) -> tuple[bool, Any]:
     return at == end, value
 
 
+@helper
+def _bounds(ends: int, width: int, row: int) -> tuple[int, int]:
+    first = int64(word(ends + width * row))
+    return (
+        (first & 0xFFFFFFFF, first >> 32)
+        if width == 4
+        else (first, int64(word(ends + 8 * row + 8)))
+    )
+
+
 @kernel
-def _hash_texts(address: int, ends: np.ndarray, column: int, out: np.ndarray) -> bool:
-    """Returns whether any text is not ASCII."""
-    seed, limit, bits = uint64(column), address + ends[len(out)], uint64(0)
+def _hash_texts(address: int, ends: int, width: int, column: int, out: np.ndarray) -> bool:
+    """Hash an Arrow array, with offsets of `width` bytes. Returns whether any text is not ASCII."""
+    seed, bits = uint64(column), uint64(0)
+    limit = address + _bounds(ends, width, len(out) - 1)[1]
     for row in range(len(out)):
-        at, end = address + ends[row], address + ends[row + 1]
+        at, end = _bounds(ends, width, row)
+        at, end = address + at, address + end
         while at < end and byte(at) <= SPACE:
             at += 1
         while at < end and byte(end - 1) <= SPACE:

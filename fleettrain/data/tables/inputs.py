@@ -101,7 +101,9 @@ def _slots(table: InMemory, description: Mapping[str, Any]) -> dict[str, Any]:
     ]
     joined = np.concatenate([np.empty((len(rows), 0)), *dense], axis=1)
     part = Encoded(joined, np.empty((0, len(rows)), np.int64), lists)
-    inputs = assemble([(part, rows)], len(rows), joined.shape[1], 0, len(slots))
+    inputs = assemble(
+        [(part, rows)], np.empty((len(rows), 0), np.int64), joined.shape[1], len(slots)
+    )
     return inputs if slots else {**inputs, "ids": Ragged(np.empty(0, np.int64), inputs["ids"])}
 
 

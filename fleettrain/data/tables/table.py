@@ -135,7 +135,7 @@ class Rows:
 
     def text(self, name: str) -> list[str]:
         """A column as it is written, with "" for a missing value."""
-        return [value for part in self.map(name, cells.text) for value in part.to_pylist()]
+        return [value for part in self.map(name, cells.validated) for value in part.to_pylist()]
 
     def numbers(self, name: str, decimal: str = ".") -> np.ndarray:
         """A column as float64, with NaN for a missing value."""

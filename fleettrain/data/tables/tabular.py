@@ -15,7 +15,7 @@ from fleettrain.data.plan import Batch, Plan, Reader
 from fleettrain.data.prefetch import prefetch
 from fleettrain.data.tables import cells, labels
 from fleettrain.data.tables.classes import numbering
-from fleettrain.data.tables.epoch import PIECES_PER_WINDOW, Request, epoch, join
+from fleettrain.data.tables.epoch import PIECES_PER_WINDOW, Recycler, Request, epoch, join
 from fleettrain.data.tables.features import VERSION, Encoded, Features, blaming
 from fleettrain.data.tables.file import Piece
 from fleettrain.data.tables.table import Rows, Source, Table
@@ -143,10 +143,11 @@ class Tabular(Reader):
         return self._table.count()
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
-        windows = epoch(self._table, plan, self.buffer_bytes, self._decode)
+        windows = epoch(self._table, plan, self.buffer_bytes, partial(self._decode, Recycler()))
         with closing(prefetch(windows, depth=1)) as ahead:
             for window in ahead:
                 yield from window
+                del window  # before the next is begun, which may then take its memory
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -195,7 +196,7 @@ class Tabular(Reader):
         if self._classes and len(self._labels) > 1:
             raise ConfigError("classes= serves one label. Store several labels as numbers.")
 
-    def _decode(self, requests: list[Request], rows: int) -> dict[str, Any]:
+    def _decode(self, memory: Recycler, requests: list[Request], rows: int) -> dict[str, Any]:
         others: dict[tuple[str, ...], list[np.ndarray]] = {key: [] for key in self._others}
 
         def parts() -> Iterator[tuple[Encoded, np.ndarray]]:
@@ -206,7 +207,7 @@ class Tabular(Reader):
                         others[key].append(convert(columns[name]))
                 yield self._features.encode(columns, blame), places
 
-        fields = self._features.assemble(parts(), rows)
+        fields = self._features.assemble(parts(), rows, memory)
         places = np.concatenate([places for _, _, places in requests])
         for (key, *inner), arrays in others.items():
             values = join(arrays)
