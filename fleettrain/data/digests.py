@@ -4,11 +4,14 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+
+from fleettrain.data.remote import Location, RemoteFile, open_bytes
 
 MAX_VALUES = 1 << 20  # of a larger array, only some rows count
 _SAMPLED_ROWS = 1024
@@ -111,10 +114,10 @@ def alike(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def file_digest(path: str | os.PathLike[str], budget: int) -> int:
+def file_digest(path: str | os.PathLike[str] | RemoteFile, budget: int) -> int:
     """A number for a file's size and about `budget` of its bytes. 0 if it cannot be read."""
-    with suppress(OSError, EOFError, zlib.error), open(path, "rb") as file:
-        size, gzipped = os.fstat(file.fileno()).st_size, file.read(2) == b"\x1f\x8b"
+    with suppress(OSError, EOFError, zlib.error), open_bytes(path, min(budget, 1 << 16)) as file:
+        gzipped, size = file.read(2) == b"\x1f\x8b", file.seek(0, os.SEEK_END)
         file.seek(0)
         if gzipped:  # its header holds a name and a time, and its end the text's checksum and size
             head = gzip.GzipFile(fileobj=file).read(budget + 1)
@@ -130,7 +133,8 @@ def file_digest(path: str | os.PathLike[str], budget: int) -> int:
     return 0
 
 
-def files_signature(paths: Sequence[str | os.PathLike[str]]) -> Signature:
+def files_signature(paths: Sequence[Location]) -> Signature:
     """Stands for what some files hold, under any names."""
     budget = min(max(_FILE_BYTES // len(paths), 4096), 1 << 20)
-    return signature(sorted(file_digest(path, budget) for path in paths))
+    with ThreadPoolExecutor(8) as pool:  # each part of a remote file is a round trip
+        return signature(sorted(pool.map(file_digest, paths, [budget] * len(paths))))

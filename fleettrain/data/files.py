@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fleettrain.data.remote import Location, RemoteFile, find_remote, is_url, open_bytes
 from fleettrain.errors import DataError
 
 MAX_LINE_BYTES = 4 << 20
@@ -18,11 +19,15 @@ BLANK = b" \t\r\n,;"  # spreadsheets save an empty row as its separators
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_files(source: Paths) -> list[Path]:
-    """The files of a file, folder, glob or list of those, sorted, without hidden ones."""
+def find_files(source: Paths) -> list[Location]:
+    """The files of a file, folder, glob, URL or list of those, sorted, without hidden ones."""
     names = [source] if isinstance(source, (str, os.PathLike)) else list(source)
     found: set[Path] = set()
+    remote: set[RemoteFile] = set()
     for name in names:
+        if is_url(name):
+            remote.update(find_remote(str(name)))
+            continue
         path = Path(name).expanduser()
         matches = [path] if path.exists() else [*map(Path, glob.glob(str(path), recursive=True))]
         if not matches:
@@ -30,9 +35,9 @@ def find_files(source: Paths) -> list[Path]:
         for match in matches:
             if (len(names) == 1 and match == path) or not _hidden(match):
                 found.update(_walk(match.absolute()))
-    if not found:
+    if not found and not remote:
         raise DataError(f"{', '.join(map(str, names)) or 'an empty list'}: no files, so no rows")
-    return sorted(found)
+    return [*sorted(found), *sorted(remote, key=lambda file: file.url.split("/"))]
 
 
 def _hidden(path: Path) -> bool:
@@ -53,30 +58,31 @@ def _walk(path: Path) -> Iterator[Path]:
 class TextFile:
     """A plain or gzipped file. Offsets count the bytes of its text."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.gzipped = False
-        with self.open() as stream:
+        with self.open(2) as stream:
             self.gzipped = stream.read(2) == b"\x1f\x8b"
         self.first_row = 0  # the offset that follows a header
 
     def size(self) -> int:
         """The bytes on disk now: a log may have grown since the last epoch."""
-        with self.open() as stream:
-            return os.fstat(stream.fileno()).st_size
+        with self.open(unpack=False) as stream:
+            return stream.seek(0, os.SEEK_END)
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedIOBase]:
+    def open(self, ahead: int = 1 << 20, unpack: bool = True) -> Iterator[io.BufferedIOBase]:
+        """`ahead` is how many bytes of a remote file to fetch at a time."""
         try:
-            with gzip.open(self.path) if self.gzipped else self.path.open("rb") as stream:
-                yield stream
+            with open_bytes(self.path, ahead) as stream:
+                yield gzip.GzipFile(fileobj=stream) if self.gzipped and unpack else stream
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{self.path}: cannot be read: {error}") from error
 
     def head(self, count: int) -> list[tuple[int, bytes]]:
         """Up to `count` lines from the start that are not blank, each with the offset after it."""
         lines: list[tuple[int, bytes]] = []
-        with self.open() as stream:
+        with self.open(1 << 16) as stream:
             while len(lines) < count and (line := self._read_lines(stream, 1)):
                 if line.removeprefix(BOM).strip(BLANK):
                     lines.append((stream.tell(), line.removeprefix(BOM).rstrip(b"\r\n")))
@@ -86,7 +92,7 @@ class TextFile:
 
     def block(self, offset: int, size: int) -> tuple[int, bytes]:
         """The lines that start in `size` bytes from `offset`, and where the first one starts."""
-        with self.open() as stream:
+        with self.open(size + (1 << 14)) as stream:
             if offset > self.first_row:
                 stream.seek(offset - 1)
                 stream.readline(size + 1)  # the rest of a line that an earlier block owns

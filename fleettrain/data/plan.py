@@ -1,7 +1,7 @@
 """The contract between the trainer and any source of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,6 +85,8 @@ class Reader(ABC):
     labelled: bool | None = None
     #: Rows per process, where the source has its own setting, as a DataLoader does.
     batch_size: int | None = None
+    #: The keys of a dict batch that written predictions carry along, such as the rows' ids.
+    keep: Sequence[str] = ()
 
     @abstractmethod
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
@@ -97,6 +99,10 @@ class Reader(ABC):
     def count(self) -> int | None:
         """The number of rows in an epoch, if that is known without reading them."""
         return None
+
+    def row_names(self) -> dict[str, Sequence[Any]]:
+        """Columns that name every row, in the unshuffled order, for written predictions."""
+        return {}
 
     def vocabulary(self) -> dict[str, Any]:
         """What later data must match, such as class numbers, as plain values. Saves keep it."""

@@ -1,8 +1,10 @@
 """Files at fsspec URLs."""
 
 import glob
+import io
+import os
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from fleettrain.errors import DataError
@@ -10,7 +12,7 @@ from fleettrain.errors import DataError
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """What the readers use of a `Path`, for a file on any fsspec file system."""
+    """A file on any fsspec file system, with the size that it had when it was listed."""
 
     url: str
     size: int
@@ -20,20 +22,50 @@ class RemoteFile:
     def __str__(self) -> str:
         return self.url
 
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self._path).name
-
-    def open(self, mode: str = "rb", ahead: int = 0) -> Any:
-        """`ahead` is how many bytes each request fetches beyond those that were asked for."""
-        cache = (
-            {"cache_type": "readahead", "block_size": ahead} if ahead else {"cache_type": "none"}
-        )
-        return self._fs.open(self._path, mode, **cache)
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            return self._fs.cat_file(self._path, start=start, end=stop)
+        except Exception as error:  # each file system has errors of its own
+            raise DataError(f"{self.url}: cannot be read: {error}") from error
 
 
-def open_bytes(path: Path | RemoteFile, ahead: int = 0) -> Any:
-    return path.open("rb", ahead) if isinstance(path, RemoteFile) else open(path, "rb")
+Location = Path | RemoteFile
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file that makes one request for each read, and none to be opened."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max((0, self._at, self._file.size)[whence] + offset, 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._at + len(buffer), self._file.size)
+        data = self._file.read(self._at, stop) if stop > self._at else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+def open_bytes(path: str | os.PathLike[str] | RemoteFile, ahead: int = 1) -> io.BufferedReader:
+    """`ahead` is the least that a request for a remote file fetches."""
+    if isinstance(path, RemoteFile):
+        return io.BufferedReader(_Ranges(path), min(ahead, path.size + 1))
+    return open(path, "rb")
+
+
+def size_of(path: Location) -> int:
+    with open_bytes(path) as stream:
+        return stream.seek(0, os.SEEK_END)
 
 
 def is_url(name: object) -> bool:
@@ -62,6 +94,8 @@ def find_remote(url: str) -> list[RemoteFile]:
         raise DataError(f"{url}: cannot be listed: {error}") from error
     if not matches:
         raise DataError(f"{url}: no such file or folder")
+    if any(info["size"] is None for info in found.values()):
+        raise DataError(f"{url}: the server gives no size, so parts cannot be read. Download it.")
     return [
         RemoteFile(fs.unstrip_protocol(name), info["size"], fs, name)
         for name, info in found.items()

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numba import int64, uint64
+from numba import int64
 
 from fleettrain.data.clicks.lines import FILE, bounds
-from fleettrain.data.clicks.native import QUOTE, SPACE, byte, helper, is_space, kernel, read_number
+from fleettrain.data.clicks.native import QUOTE, SPACE, byte, is_space, kernel, read_number
 from fleettrain.data.clicks.reader import BUFFER_BYTES, ParsedLines, TextReader, quote
+from fleettrain.data.clicks.tokens import token_id
 from fleettrain.data.files import Paths, TextFile
 from fleettrain.errors import ConfigError, DataError
 
@@ -34,7 +35,7 @@ class Criteo(TextReader):
     `ids` is int64 [rows, 26]: one fixed id for each column and token, the missing token included.
 
     Args:
-        path: a file, folder, glob or list of those, plain or gzipped.
+        path: a file, folder, glob, fsspec URL or list of those, plain or gzipped.
         buckets: hash the ids into `range(buckets)`, to suit an `nn.Embedding(buckets, dim)`.
         labelled: whether files without a header start with a label. Left out, their rows tell.
         label_dtype: "int64" or "float32".
@@ -72,9 +73,11 @@ class Criteo(TextReader):
         self.labelled = True in examples
 
     def vocabulary(self) -> dict[str, Any]:
-        return {"buckets": self.buckets and int(self.buckets)}
+        buckets = {"buckets": self.buckets and int(self.buckets)}
+        return {**buckets, "inputs": {"format": "criteo", "version": 1, **buckets}}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
+        super().follow(vocabulary)
         if (trained := vocabulary.get("buckets", self.buckets)) != self.buckets:
             raise DataError(
                 f"{self.files[0].path}: buckets={self.buckets} gives other ids than those that the "
@@ -169,18 +172,6 @@ def _leading_columns(rows: list[list[bytes]], labelled: bool | None) -> list[int
     return [_IGNORED, _LABEL] if has_id else [_LABEL]
 
 
-@helper
-def _token_id(column: int, token: int, width: int) -> int:
-    """`token` is -1 if missing. Each step is one-to-one on 63 bits, so no two ids collide."""
-    mask = uint64(2**63 - 1)
-    mixed = uint64(((column + 1) << 33) + token + 1) * uint64(0x9E3779B97F4A7C15) & mask
-    mixed = (mixed ^ mixed >> uint64(31)) * uint64(0xBF58476D1CE4E5B9) & mask
-    mixed ^= mixed >> uint64(29)
-    if width == 0:
-        return int64(mixed)
-    return column * width + (0 if token < 0 else 1 + int64(mixed % uint64(width - 1)))
-
-
 @kernel
 def _parse(
     spans: np.ndarray,
@@ -216,7 +207,7 @@ def _parse(
                     at += 1
                 good = at - first <= 8
                 token = token & 0xFFFFFFFF if at > first else -1
-                ids[row, role - COUNTS] = _token_id(role - COUNTS, token, width)
+                ids[row, role - COUNTS] = token_id(role - COUNTS, token, width)
                 tokens += 1
             elif role == _IGNORED:
                 while at < end and byte(at) != (QUOTE if quoted else separator):

@@ -4,8 +4,8 @@ Nothing here knows the rank or the batch size, so every rank finds the same orde
 """
 
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -27,11 +27,14 @@ from fleettrain.data.clicks.native import (
     word,
 )
 from fleettrain.data.files import MAX_LINE_BYTES, TextFile
+from fleettrain.data.mixing import interleave
 from fleettrain.data.plan import Plan
+from fleettrain.data.remote import RemoteFile
 
 START, END, FILE, OFFSET = range(4)  # the columns of a span
 _BLOCKS_PER_WINDOW = 256
 _OPEN_GZIP_FILES = 16
+_REQUESTS = 16  # for blocks of remote files, at a time
 _GZIP_RATIO = 3  # typical of click logs; it only balances gzipped files against plain ones
 
 Blocks = Generator[tuple[int, int, bytes], None, None]  # file number, offset, whole lines
@@ -99,9 +102,18 @@ def _scattered_blocks(
 ) -> Blocks:
     """`counts` blocks of each file, all in one random order."""
     firsts = np.cumsum([0, *counts])
-    for block in rng.permutation(firsts[-1]):
+
+    def read(block: int) -> tuple[int, int, bytes]:
         number = int(firsts.searchsorted(block, side="right")) - 1
-        yield number, *files[number].block(int(block - firsts[number]) * size, size)
+        return number, *files[number].block(int(block - firsts[number]) * size, size)
+
+    order = rng.permutation(firsts[-1])
+    if not any(isinstance(file.path, RemoteFile) for file in files):
+        yield from map(read, order)
+        return
+    with ThreadPoolExecutor(_REQUESTS) as pool:  # a request mostly waits
+        for first in range(0, len(order), _REQUESTS):
+            yield from pool.map(read, order[first : first + _REQUESTS])
 
 
 def _mixed_blocks(files: Sequence[TextFile], size: int, rng: np.random.Generator) -> Blocks:
@@ -112,17 +124,7 @@ def _mixed_blocks(files: Sequence[TextFile], size: int, rng: np.random.Generator
         if files[number].gzipped:
             weight = files[number].size() * _GZIP_RATIO
             streams.append((_ordered_blocks(files, [number], size), weight))
-    with ExitStack() as stack:
-        waiting = ((stack.enter_context(closing(stream)), weight) for stream, weight in streams)
-        active = dict(islice(waiting, _OPEN_GZIP_FILES))
-        while active:
-            # The least of exponential draws picks in proportion to the weights.
-            stream = min(active, key=lambda stream: rng.exponential() / (active[stream] + 1))
-            if block := next(stream, None):
-                yield block
-            else:
-                del active[stream]
-                active.update(islice(waiting, 1))
+    return interleave(streams, _OPEN_GZIP_FILES, rng)
 
 
 @helper

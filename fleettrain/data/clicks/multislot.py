@@ -37,7 +37,7 @@ class MultiSlot(SlotReader):
     """Reads MultiSlot text into batches of `(dense, Ragged(ids, lengths), label)`.
 
     Args:
-        path: a file, folder, glob or list of those, plain or gzipped.
+        path: a file, folder, glob, fsspec URL or list of those, plain or gzipped.
         slots: every slot of a line, in order: a dict from name to "uint64" or "float32", or just
             the names if all are uint64. Float slots make up `dense`, so their counts are fixed.
         label: the label's slot, or None if there is none. "auto" takes "label" or "click".

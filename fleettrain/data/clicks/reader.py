@@ -56,6 +56,13 @@ class TextReader(Reader):
         others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         return DataError(f"{self.files[0].path}{others}: no rows")
 
+    def follow(self, vocabulary: dict[str, Any]) -> None:
+        if vocabulary.get("inputs", {}).get("format") == "table":
+            raise DataError(
+                f"{self.files[0].path}: the model was trained on a Tabular, whose ids are hashes. "
+                "Read this data with Tabular too."
+            )
+
     def fingerprint(self) -> dict[str, Any]:
         return {"the contents of the files": files_signature([file.path for file in self.files])}
 

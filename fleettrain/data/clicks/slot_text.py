@@ -57,7 +57,7 @@ class SlotText(SlotReader):
     data may lack a slot, unless it holds a similar name instead.
 
     Args:
-        path: a file, folder, glob or list of those, plain or gzipped.
+        path: a file, folder, glob, fsspec URL or list of those, plain or gzipped.
         slots: the names of the id slots, in the order of the columns of `lengths`.
         dense: the float slots: a dict from name to width, or just the names if each has one value.
         label: the label's slot, or None if there is none. "auto" takes "click" or "label", and

@@ -62,10 +62,13 @@ class SlotReader(TextReader):
             taken[kind] += width
 
     def vocabulary(self) -> dict[str, Any]:
-        return {"id slots": list(self.slots), "dense slots": list(self.dense)}
+        dense = [[name, int(width)] for name, width in self.dense.items()]  # a dict may be sorted
+        inputs = {"format": "slots", "version": 1, "slots": list(self.slots), "dense": dense}
+        return {"id slots": list(self.slots), "dense slots": list(self.dense), "inputs": inputs}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
-        for kind, own in SlotReader.vocabulary(self).items():
+        super().follow(vocabulary)
+        for kind, own in (("id slots", self.slots), ("dense slots", list(self.dense))):
             trained = list(vocabulary.get(kind, ()))
             for place, name in enumerate(own):
                 if name in trained and trained.index(name) != place:

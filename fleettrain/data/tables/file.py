@@ -4,16 +4,14 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fleettrain.data.remote import RemoteFile, open_bytes
+from fleettrain.data.remote import Location, open_bytes
 from fleettrain.errors import DataError, suggest
 
-Location = Path | RemoteFile
 Columns = dict[str, pa.Array]
 
 
@@ -92,7 +90,7 @@ def fold(name: str) -> str:
 
 
 @contextmanager
-def opened(path: Location, ahead: int = 0) -> Iterator[Any]:
+def opened(path: Location, ahead: int = 1) -> Iterator[Any]:
     """A file's bytes. Faults while it is open become a `DataError` that names it."""
     try:
         with open_bytes(path, ahead) as stream:

@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fleettrain.data.clicks.native import NEWLINE, QUOTE, RETURN, SPACE, TAB, helper, kernel, memchr
 from fleettrain.data.files import MAX_LINE_BYTES
-from fleettrain.data.tables.file import Columns, Location, Piece, Run, TableFile, opened
+from fleettrain.data.remote import Location, size_of
+from fleettrain.data.tables.file import Columns, Piece, Run, TableFile, opened
 from fleettrain.errors import DataError
 
 _GZIP_RATIO = 3  # it only balances gzipped files against plain ones
@@ -65,8 +65,7 @@ class RecordFile(TableFile):
     def runs(self) -> list[Run]:
         if not self.gzipped:
             return []
-        size = self.path.stat().st_size if isinstance(self.path, Path) else self.path.size
-        return [Run(size * _GZIP_RATIO, self.start())]
+        return [Run(size_of(self.path) * _GZIP_RATIO, self.start())]
 
     def count(self) -> int | None:
         return None if self.gzipped else sum(piece.rows for piece in self._index)

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from fleettrain.data.digests import files_signature, spread
 from fleettrain.data.files import BLANK, BOM, Paths, find_files
-from fleettrain.data.remote import find_remote, is_url
+from fleettrain.data.remote import Location
 from fleettrain.data.tables import cells
-from fleettrain.data.tables.file import Location, Piece, TableFile, opened
+from fleettrain.data.tables.file import Piece, TableFile, opened
 from fleettrain.data.tables.records import unpacked
 from fleettrain.data.tables.text_files import HEAD_BYTES, Delimited, JsonLines
 from fleettrain.data.tables.typed_files import InMemory, Parquet
@@ -110,7 +110,7 @@ class Table:
     def fingerprint(self) -> dict[str, Any]:
         """Plain values that stand for the contents, wherever the files are kept."""
         if self.paths:
-            return {"the contents of the files": files_signature(self.paths)}  # type: ignore[arg-type]
+            return {"the contents of the files": files_signature(self.paths)}
         total, columns = 0, self.files[0].columns
         for name in sorted(columns):
             values = columns[name].take(spread(len(columns[name]), _COMPARED_ROWS)).to_pylist()
@@ -177,11 +177,7 @@ def _locate(source: Any) -> list[Location]:
     names = list(source)
     if not all(isinstance(name, str | os.PathLike) for name in names):
         return []
-    local = [name for name in names if not is_url(name)]
-    remote = {file for name in names if is_url(name) for file in find_remote(name)}
-    if not local and names and not remote:
-        raise DataError(f"{names[0]}: no files, so no rows")
-    return [*(find_files(local) if local or not names else ()), *sorted(remote, key=str)]
+    return find_files(names)
 
 
 def _open(

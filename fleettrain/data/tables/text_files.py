@@ -13,8 +13,9 @@ import pyarrow.csv
 
 from fleettrain.data.clicks.native import NEWLINE, kernel, memcpy
 from fleettrain.data.files import BOM
+from fleettrain.data.remote import Location
 from fleettrain.data.tables import cells
-from fleettrain.data.tables.file import Columns, Location, fold
+from fleettrain.data.tables.file import Columns, fold
 from fleettrain.data.tables.records import Dialect, RecordFile, find_rows
 from fleettrain.errors import DataError
 

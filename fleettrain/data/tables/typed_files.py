@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fleettrain.data.remote import Location
 from fleettrain.data.tables import cells
-from fleettrain.data.tables.file import Columns, Location, Piece, Run, TableFile, opened
+from fleettrain.data.tables.file import Columns, Piece, Run, TableFile, opened
 from fleettrain.errors import ConfigError, DataError
 
 _CELL_BYTES = 8  # what a value takes once it is decoded, however well it was packed
