@@ -69,7 +69,7 @@ def size_of(path: Location) -> int:
 
 
 def is_url(name: object) -> bool:
-    return isinstance(name, str) and "://" in name
+    return isinstance(name, str | RemoteFile) and "://" in str(name)
 
 
 def find_remote(url: str) -> list[RemoteFile]:

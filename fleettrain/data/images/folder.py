@@ -66,13 +66,13 @@ class ImageFolder(Images):
         ignored = [entry.path for entry in entries if not entry.is_dir()]
         for label, folder in enumerate(folders):
             for path in _files(folder.path, {os.path.realpath(self.root)}):
-                if _is_image(path):
+                if is_image(path):
                     paths.append(path)
                     labels.append(label)
                 else:
                     ignored.append(path)
         if not paths:
-            paths, ignored, names = list(filter(_is_image, ignored)), [], []
+            paths, ignored, names = list(filter(is_image, ignored)), [], []
         if not paths:
             raise DataError(f"{root} has no images: no files named .jpg, .png or the like")
         if ignored:
@@ -155,7 +155,7 @@ class ImageFolder(Images):
         self._numbers = numbers
 
 
-def _is_image(path: str) -> bool:
+def is_image(path: str) -> bool:
     return path.lower().endswith(_EXTENSIONS)
 
 

@@ -1,44 +1,44 @@
-"""Images named in a text file, one `path label` a line."""
+"""Images named in a list: lines of `path label`, or a table."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from typing_extensions import Unpack
 
-from fleettrain.data.files import BLANK, BOM, Paths, TextFile, find_files
+from fleettrain.data.files import TextFile
+from fleettrain.data.images.list_lines import Blame, Listing, read_lines
+from fleettrain.data.images.list_tables import header_of, read_table
 from fleettrain.data.images.reader import ImageOptions, Images
-from fleettrain.errors import DataError
-
-MAX_LINE_BYTES = 8192
-MAX_LABEL = 2**31 - 1
-
-_SEPARATORS = b" \t,;"
-_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
-_LABEL = re.compile(rb"([0-9]{1,10})(?:\.0*)?")
-_EXTENSION = re.compile(rb"\.[a-zA-Z][a-zA-Z0-9]{1,4}\Z")
-_AFTER_PATH = re.compile(r"\.(?:jpe?g|png|bmp|gif|tiff?|webp|ppm)\"?[ \t,;]", re.IGNORECASE)
-_BEFORE_PATH = re.compile(r"[0-9]+\"?[ \t,;]")
-_HEADERS = {b"label", b"class", b"class_id", b"target", b"category"}
-_FORM = "Each line must be `path label`, with one class number"
-_ROOT_PROBES = 1000
+from fleettrain.data.images.roots import Roots
+from fleettrain.data.tables.classes import Classes, class_name, numbering
+from fleettrain.data.tables.table import Source, locate
+from fleettrain.data.tables.text_files import FieldCountError
+from fleettrain.errors import ConfigError, DataError
 
 
 class ImageList(Images):
     """The images of one or more list files. A list of bare paths serves for `predict`.
 
-    A batch is float32 [rows, 3, size, size] and the int64 labels as written. `paths` lists the
-    files in the order that `predict` returns them.
+    A batch is float32 [rows, 3, size, size] and the labels: int64 [rows], or with several labels
+    for an image, float32 [rows, classes] of 0 and 1. `paths` lists the files in the order that
+    `predict` returns them.
 
     Args:
-        path: a file with one `path label` a line, or a glob or list of those, plain or gzipped.
+        path: a file with one `path label` a line, or a table with a header (CSV, TSV, JSON Lines,
+            Parquet); a glob or list of those; or a DataFrame.
         root: where relative paths start. Left out, that is the list's folder or the list's path
             without its extension, whichever holds the images.
         size: the side of the square images in a batch, in pixels.
+        image: the column of the paths, where that is in doubt. Without a header, its number from 0.
+        label: likewise for the labels. Several columns of 0 and 1 are several labels, and False
+            reads none.
+        classes: the class names in the order of their numbers. Left out, numbers stay as they are,
+            and names are numbered as in the data that the model was trained on, or else sorted.
         **options: any of the following.
             augment: False trains on the evaluation crop.
             flip: False never mirrors; use it for digits and text.
@@ -58,41 +58,96 @@ class ImageList(Images):
 
     def __init__(
         self,
-        path: Paths,
+        path: Source,
         root: str | os.PathLike[str] | None = None,
         size: int = 224,
+        *,
+        image: str | int | None = None,
+        label: str | int | Sequence[str] | Literal[False] | None = None,
+        classes: Sequence[str] | None = None,
         **options: Unpack[ImageOptions],
     ) -> None:
         paths: list[str] = []
-        labels: list[int] = []
-        for file in map(TextFile, find_files(path)):
-            names: list[str] = []
-            doubtful: list[tuple[int, str]] = []
-            for offset, name, label in _entries(file):
-                if _AFTER_PATH.search(name) or _BEFORE_PATH.match(name):
-                    doubtful.append((offset, name))
-                if (paths or names) and (label is not None) != bool(labels):
-                    raise file.error(offset, "some lines have a label and others have none")
-                names.append(name)
-                if label is not None:
-                    labels.append(label)
-            if names:
-                roots = _roots(file.path, root)
-                for offset, name in doubtful:
-                    _check_fields(file, offset, name, roots)
-                folder = _find_root(file.path, names[:_ROOT_PROBES], roots)
-                paths += [name if name.startswith("/") else f"{folder}/{name}" for name in names]
+        listings: list[Listing] = []
+        files: list[Any] = locate(path)
+        for file in files or [path]:
+            roots = Roots(file if files else f"the {type(path).__name__}", root)
+            if (listing := _read(file, bool(files), roots, image, label)).names:
+                listings.append(listing)
+                paths += roots.paths(listing.names)
         if not paths:
             raise DataError(f"{path}: the list has no rows")
-        super().__init__(paths, labels or None, size, **options)
+
+        error = partial(_error, [(len(each.names), each.error) for each in listings])
+        values: list[Any] = [value for listing in listings for value in listing.labels]
+        self._classes: Classes | None = None
+        self._flagged: list[str] = []  # the classes of a list with several labels for an image
+        self._named, labels = False, None
+        for row, value in enumerate(values):
+            if type(value) is not type(values[0]):
+                some = "a label and others have none" if None in (value, values[0]) else "one label"
+                raise error(row, f"some lines have {some}")
+        if isinstance(values[0], list):
+            labels = _flags(values, error)
+            names = classes or listings[0].columns or range(labels.shape[1])
+            self._flagged = list(numbering(list(names)))
+            self._named = not isinstance(names, range)
+            if len(names) != labels.shape[1]:
+                raise error(0, f"there are {labels.shape[1]} labels, but {len(names)} classes")
+        elif values[0] is not None:
+            self._classes = Classes(values, error, classes)
+            self._named, labels = "classes" in self._classes.vocabulary(), self._classes.numbers
+            if self._named and classes is None:
+                _check_single(values, error)
+        super().__init__(paths, labels, size, **options)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of their numbers."""
+        return self._classes.names if self._classes else list(self._flagged)
+
+    @property
+    def num_classes(self) -> int:
+        """How many outputs a classifier of these images needs."""
+        return self._classes.count if self._classes else len(self._flagged)
 
     def vocabulary(self) -> dict[str, Any]:
+        if self._named:
+            return (
+                self._classes.vocabulary()
+                if self._classes
+                else {"classes": numbering(self.classes)}
+            )
+        if not self._classes:
+            return {}
         by_number = {str(label): label for label in np.unique(self.labels).tolist()}
-        return {"folders": self._folders() or by_number} if self.labelled else {}
+        return {"folders": self._folders() or by_number}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
+        if self._classes and self._named:
+            folders = vocabulary.get("folders")  # the training data was a list of numbers
+            if folders and folders.keys() >= set(self.classes):
+                vocabulary = {"classes": folders}
+            self._classes.follow({**vocabulary, "class count": 0} if folders else vocabulary)
+            self.labels = self._classes.numbers[self._rows]
+        elif self._classes:
+            self._check_folders(vocabulary)
+        elif self._named:
+            trained = vocabulary.get("classes") or {}
+            if trained and self.classes != (order := sorted(trained, key=trained.__getitem__)):
+                raise DataError(f"the labels were {order!r:.300} in training. Keep that order.")
+
+    def follow_in_training(self, vocabulary: dict[str, Any]) -> None:
+        """Numbers state the labels. Names keep the numbers that the model has learnt."""
+        if self._classes and self._named:
+            self._classes.follow_in_training(vocabulary)
+            self.labels = self._classes.numbers[self._rows]
+        elif self._named and set(self.classes) == set(vocabulary.get("classes", ())):
+            self.follow(vocabulary)
+
+    def _check_folders(self, vocabulary: dict[str, Any]) -> None:
         classes = vocabulary.get("classes")
-        folders = self._folders() if classes and self.labelled else {}
+        folders = self._folders() if classes else {}
         if (
             classes
             and folders.keys() <= classes.keys()
@@ -106,9 +161,6 @@ class ImageList(Images):
                         "list, or train on an ImageFolder with classes= in the list's order."
                     )
 
-    def follow_in_training(self, vocabulary: dict[str, Any]) -> None:
-        """A list states its labels."""
-
     def _folders(self) -> dict[str, int]:
         """The label of each folder's images. Nothing if a folder mixes labels."""
         folders = (os.path.basename(os.path.dirname(path)) for path in self.paths)
@@ -116,79 +168,59 @@ class ImageList(Images):
         return by_folder if len(by_folder := dict(sorted(pairs))) == len(pairs) else {}
 
 
-def _lines(file: TextFile) -> Iterator[tuple[int, bytes]]:
-    with closing(file.blocks(1 << 20)) as blocks:
-        for offset, block in blocks:
-            for line in block.split(b"\n"):
-                if text := line.removeprefix(BOM).rstrip(BLANK).lstrip(b" \t"):
-                    yield offset, text
-                offset += len(line) + 1
-
-
-def _entries(file: TextFile) -> Iterator[tuple[int, str, int | None]]:
-    """Each line's offset, path and label."""
-    for number, (offset, line) in enumerate(_lines(file)):
-        if len(line) > MAX_LINE_BYTES or b"\0" in line or b"\r" in line:
-            raise file.error(offset, f"the line is longer than the limit of {MAX_LINE_BYTES} bytes")
-        cut = line.translate(_TO_SPACES).rfind(b" ") + 1
-        name, last = line[:cut].rstrip(_SEPARATORS), line[cut:].strip(b'"')
-        if name and (match := _LABEL.fullmatch(last)) and int(match[1]) <= MAX_LABEL:
-            label = int(match[1])
-        elif _EXTENSION.search(last):
-            name, label = line, None
-        elif number == 0 and _is_header(line, name, last):
-            if len(columns := re.split(rb"[\t,;]", line)) > 2:
-                raise file.error(
-                    offset, f"the header names {len(columns)} columns. {_FORM}: drop the others."
-                )
-            continue
-        else:
-            raise file.error(
-                offset,
-                f"expected a path and then a label from 0 to {MAX_LABEL}, "
-                f"but found {line[-200:].decode(errors='replace')!r}. Number the classes, give "
-                "each file its extension, or put the images in an ImageFolder.",
-            )
-        yield offset, os.fsdecode(name.strip(b'"').replace(b"\\", b"/")), label
-
-
-def _is_header(line: bytes, name: bytes, last: bytes) -> bool:
-    """Whether a first line that ends in neither a label nor an extension holds column names."""
-    if last.lower() in _HEADERS and b"." not in name:
-        return True
-    return not re.search(rb"[./\\]", line) and not re.match(rb"[-+]?[0-9]", last)
-
-
-def _check_fields(file: TextFile, offset: int, name: str, roots: list[Path]) -> None:
-    """Refuse a path that holds further columns, unless a file really has that name."""
-    if any(os.path.isfile(root / name) for root in roots):
-        return
-    if _AFTER_PATH.search(name):
-        cause = (
-            "several fields follow the path, as with several labels, boxes or an annotation file"
+def _read(source: Any, is_file: bool, roots: Roots, image: Any, label: Any) -> Listing:
+    stated = [option for option in (image, label) if option is not None and option is not False]
+    places = [option for option in stated if isinstance(option, int)]
+    header = header_of(TextFile(source), roots) if is_file else []
+    if label is True or any(place < 0 for place in places) or (places and header is not None):
+        raise ConfigError(
+            "image= and label= take the names of columns, or their numbers from 0 in a list "
+            f"without a header, not {places[0]!r}"
         )
-        raise file.error(offset, f"{cause}. {_FORM}. Read other lists in a paddle.io.Dataset.")
-    rest = _BEFORE_PATH.sub("", name, count=1).lstrip(' \t"')
-    if any(os.path.isfile(root / rest) for root in roots):
-        raise file.error(offset, f"a label or row number comes before the path. {_FORM}.")
+    if header is None and len(places) == len(stated):
+        return read_lines(TextFile(source), roots, image, label)
+    if places:
+        raise ConfigError("Give both image= and label= as names, or both as numbers.")
+    try:
+        return read_table(source, header or (), roots, image, label)
+    except FieldCountError:
+        if stated or len(header or ()) != 2:
+            raise
+        with suppress(DataError):  # paths with commas but no quotes: the label ends the line
+            listing = read_lines(TextFile(source), roots, None, label)
+            if all(map(roots.has, listing.names)):
+                return listing
+        raise
 
 
-def _roots(file: Path, root: str | os.PathLike[str] | None) -> list[Path]:
-    if root is None:
-        return [file.parent, file.with_name(file.name.removesuffix(".gz")).with_suffix("")]
-    return [Path(root).expanduser().absolute()]
+def _error(lists: list[tuple[int, Blame]], row: int, cause: str) -> DataError:
+    """The error for a row of several lists, each of which comes with its length."""
+    for count, error in lists:
+        if row < count:
+            return error(row, cause)
+        row -= count
+    raise IndexError(row)
 
 
-def _find_root(file: Path, names: list[str], roots: list[Path]) -> Path:
-    for name in [name for name in names if not name.startswith("/")] or names:
-        found = [folder for folder in roots if os.path.isfile(folder / name)]
-        if len(found) == 2 and not os.path.samefile(found[0] / name, found[1] / name):
-            raise DataError(
-                f"{file}: {name} is in both {found[0]} and {found[1]}. Choose one with root=."
+def _flags(values: list[list[str]], error: Blame) -> np.ndarray:
+    meanings = {"0": 0, "1": 1, "false": 0, "true": 1}
+    spelt = {flag: meanings.get(class_name(flag)) for flag in set().union(*values)}
+    for row, flags in enumerate(values):
+        if len(flags) != len(values[0]) or any(spelt[flag] is None for flag in flags):
+            raise error(
+                row, f"expected {len(values[0])} labels of 0 or 1, but found {flags!r:.200}"
             )
-        if found:
-            return found[0]
-    raise DataError(
-        f"{file}: the images, such as {names[0]!r}, are not in {' or '.join(map(str, roots))}. "
-        "Each line must be `path label`, with root= naming the folder that the paths start from."
-    )
+    return np.array([[spelt[flag] for flag in flags] for flags in values], np.float32)
+
+
+def _check_single(values: list[str], error: Blame) -> None:
+    """Refuse names such as `cat dog` or `3 17`, as each combination would become a class."""
+    distinct = dict.fromkeys(values)
+    for value in distinct:
+        parts = re.findall(r"[^\s,;|\[\]'\"]+", value)
+        if len(parts) > 1 and all(part in distinct or part.isdigit() for part in parts):
+            raise error(
+                values.index(value),
+                f"{value!r:.80} could be one class or several. For several, give each class a "
+                "column of 0 and 1. If it is one, list all classes with classes=.",
+            )

@@ -1,5 +1,6 @@
 """What the image readers share: batches of augmented images, decoded ahead on threads."""
 
+import copy
 import inspect
 import os
 from collections import deque
@@ -10,15 +11,17 @@ from itertools import chain, islice
 from typing import Any, TypedDict, TypeVar
 
 import numpy as np
+from typing_extensions import Self
 
 from fleettrain.core import seeding
 from fleettrain.cpu.cores import own_cores
 from fleettrain.data.digests import file_digest, signature, spread
 from fleettrain.data.images import crops
 from fleettrain.data.images.file import ImageFile
+from fleettrain.data.images.splitting import held_out
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler
-from fleettrain.errors import ConfigError, DataError
+from fleettrain.errors import ConfigError, DataError, check_counts
 from fleettrain.utils.log import say
 
 T = TypeVar("T")
@@ -26,6 +29,7 @@ T = TypeVar("T")
 _MAX_THREADS = 16  # beyond this they only queue for the interpreter
 _ROWS_PER_TASK = 8
 _BATCHES_AHEAD = 2
+_UNSET: Any = object()
 _MEASURED_FILES, _OPENED_FILES = 20_000, 128  # for a fingerprint
 
 
@@ -49,7 +53,7 @@ class Images(Reader):
     def __init__(
         self,
         paths: list[str],
-        labels: Sequence[int] | None,
+        labels: Sequence[int] | np.ndarray | None,
         size: int,
         *,
         augment: bool = True,
@@ -69,21 +73,63 @@ class Images(Reader):
         self.threads = threads or min(own_cores(), _MAX_THREADS)
         self.paths = paths
         self.labelled = labels is not None
-        self.labels = np.array(labels if labels is not None else [-1] * len(paths), np.int64)
+        self.labels = np.array(labels if labels is not None else [-1] * len(paths))
+        self._own_labels = self.labels  # as they are before `follow`
+        self._rows = np.arange(len(paths))  # which of those that were given
         self.skipped: dict[str, str] = {}
         if skip_bad:
             self._drop_bad_images()
-        self._own_labels = self.labels  # as they are before `follow`
+
+    def __len__(self) -> int:
+        return len(self.paths)
 
     @property
     def num_classes(self) -> int:
         """How many outputs a classifier of these images needs: the largest label plus one."""
         return int(self.labels.max()) + 1
 
+    def split(
+        self, fraction: float, *, seed: int = 0, val_transform: Callable[..., Any] | None = _UNSET
+    ) -> tuple[Self, Self]:
+        """Two readers, for training and validation. The second is never augmented.
+
+        Each class is split in the same proportion, and keeps at least one image for training.
+
+        Args:
+            fraction: the part of the images that goes to validation, such as 0.1.
+            seed: decides which ones, alike in every process.
+            val_transform: for a reader with a `transform`, the one for validation, or None for
+                the standard crop.
+
+        Example:
+            train, val = ImageFolder("pets").split(0.1)
+        """
+        check_counts(0, seed=seed)
+        if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
+            raise ConfigError(f"split takes a fraction between 0 and 1, not {fraction!r}")
+        if val_transform is _UNSET and self.transform is not None:
+            raise ConfigError(
+                "The transform may augment, which validation must not. Give split a "
+                "val_transform=: the same function, another, or None for the standard crop."
+            )
+        held = held_out(self._own_labels, fraction, np.random.default_rng(seed or 0))
+        if not held.any():
+            raise DataError("No image can go to validation: each class needs one for training.")
+        # Each follows a vocabulary by itself.
+        shared = {id(value): value for value in (self.paths, self.transform)}
+        train, val = copy.deepcopy(self, dict(shared)), copy.deepcopy(self, dict(shared))
+        train._narrow(np.flatnonzero(~held))
+        val._narrow(np.flatnonzero(held))
+        val.augment, val.transform = False, None if val_transform is _UNSET else val_transform
+        return train, val
+
+    def row_names(self) -> dict[str, Sequence[Any]]:
+        return {"path": self.paths}
+
     def fingerprint(self) -> dict[str, Any]:
         rows = spread(len(self.paths), _MEASURED_FILES).tolist()
         # By size and not by name, which may change.
-        files = [(int(self._own_labels[row]), _size(self.paths[row]), row) for row in rows]
+        files = [(int(self._own_labels[row].sum()), _size(self.paths[row]), row) for row in rows]
         ranked = sorted(files)
         opened = [ranked[index] for index in spread(len(ranked), _OPENED_FILES)]
         heads = [
@@ -214,7 +260,11 @@ class Images(Reader):
             if not good:
                 raise DataError(f"none of the {total} images can be read. The first is {first}")
             say(f"skipping {total - len(good)} bad images of {total}. The first is {first}")
-        self.paths, self.labels = [self.paths[row] for row in good], self.labels[good]
+        self._narrow(np.array(good))
+
+    def _narrow(self, rows: np.ndarray) -> None:
+        self.paths, self._rows = [self.paths[row] for row in rows.tolist()], self._rows[rows]
+        self.labels, self._own_labels = self.labels[rows], self._own_labels[rows]
 
 
 def _size(path: str) -> int:

@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from fleettrain.data.digests import files_signature, spread
 from fleettrain.data.files import BLANK, BOM, Paths, find_files
-from fleettrain.data.remote import Location
+from fleettrain.data.remote import Location, RemoteFile
 from fleettrain.data.tables import cells
 from fleettrain.data.tables.file import Piece, TableFile, opened
 from fleettrain.data.tables.records import unpacked
@@ -63,7 +63,7 @@ class Table:
         self.wanted = list(dict.fromkeys([*wanted, *carried]))
         if isinstance(columns, str) or not all(isinstance(name, str) for name in self.wanted):
             raise ConfigError("Give columns by their names, as strings; columns= takes a list.")
-        self.paths = _locate(source)
+        self.paths = locate(source)
         self.files: list[Any]
         if self.paths:
             read = partial(_open, wanted=self.wanted, columns=columns, quoted=quoted)
@@ -168,14 +168,14 @@ class Rows:
         return file.error(first + row - self._starts[part], column, cause)
 
 
-def _locate(source: Any) -> list[Location]:
+def locate(source: Any) -> list[Location]:
     """The files of `source` in sorted order, or none if it is a table in memory."""
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike | RemoteFile):
         source = [source]
-    elif isinstance(source, Mapping) or not isinstance(source, list | tuple | set | Iterator):
+    elif isinstance(source, Mapping) or not isinstance(source, list | tuple | Set | Iterator):
         return []
     names = list(source)
-    if not all(isinstance(name, str | os.PathLike) for name in names):
+    if not all(isinstance(name, str | os.PathLike | RemoteFile) for name in names):
         return []
     return find_files(names)
 

@@ -26,6 +26,10 @@ _TOTAL = re.compile(r"((grand )?totals?|sum|合计|总计):?", re.IGNORECASE)
 _SUM = re.compile(r"[-+.,0-9eE\s]*")
 
 
+class FieldCountError(DataError):
+    """A row has more or fewer fields than the header."""
+
+
 class Delimited(RecordFile):
     """CSV and its kin. Every field is text: `007` and `1e5` must not pass for numbers."""
 
@@ -99,10 +103,8 @@ class Delimited(RecordFile):
             return self.error(row, next(bad, None), "this is not UTF-8. Save the file as UTF-8.")
         separator = chr(self.dialect.separator)
         fix = f"Put quotes around values that hold {separator!r}."
-        return self.error(
-            row,
-            None,
-            f"expected {self._width} fields, but found {len(fields)} in "
+        return FieldCountError(
+            f"{self.where(row)}: expected {self._width} fields, but found {len(fields)} in "
             f"{record.decode(errors='replace')!r:.120}. "
             f"{fix if len(fields) > self._width else 'Complete or remove the row.'}",
         )

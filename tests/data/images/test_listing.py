@@ -1,9 +1,11 @@
 import gzip
 import random
+import re
 
+import pandas as pd
 import pytest
 
-from fleettrain.data import ImageList
+from fleettrain.data import ImageFolder, ImageList
 from fleettrain.errors import DataError
 from tests.data.images.pictures import epoch, save
 
@@ -37,6 +39,13 @@ SAVED = {
     "another header": "图片,has_cactus\n" + rows("{},{}\n"),
     "floats": rows("{};{}.0\n"),
     "joined files": rows("\ufeff{} {}\n"),
+    "label first": rows("{1} {0}\n"),
+    "label first, with a header": "label,path\n" + rows('{1},"{0}"\n'),
+    "further columns": ",path,label,source\n" + rows('0,"{}",{},web\n'),
+    "title": "My photos\n\nImage;Class\n" + rows("{};{}\n"),
+    "no extensions": "id\tbreed\n" + re.sub(r"\.\w+", "", rows("{}\t{}\n")),
+    "no extensions or header": re.sub(r"\.\w+", "", CLEAN),
+    "json lines": rows('{{"file": "{}", "label": {}, "tags": []}}\n'),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -50,16 +59,27 @@ def test_a_list_reads_the_same_however_it_was_saved(read, tmp_path, form):
 
 REFUSED = {
     "negative": (CLEAN + "\nn01/a.JPEG -1", "line 5: expected a path and then a label.*-1"),
-    "name": ("n01/a.JPEG cat", "line 1: expected.*cat"),
+    "a name among numbers": (CLEAN + "n01/a.JPEG cat", "line 4: expected.*cat"),
     "fraction": ("n01/a.JPEG 1.5", "line 1: expected"),
     "huge": ("n01/a.JPEG 9999999999", "line 1: expected"),
     "label missing": (CLEAN + "n01/a.JPEG", "line 4: some lines have a label"),
     "first label missing": ("n01/a.JPEG\n" + CLEAN, "line 2: some lines have a label"),
-    "label first": ("3 n01/a.JPEG", "must be `path label`"),
+    "row numbers": ("".join(f"{n} n01/a.JPEG\n" for n in range(3)), "line 1.*count the rows"),
     "row number first": ("0,n01/a.JPEG,3", "line 1: a label or row number comes before"),
     "several labels": (CLEAN + "n01/a.JPEG\t0,1,0", "line 4: several fields follow the path"),
-    "annotation": ("n01/a.JPEG xml/a.xml", "line 1: several fields follow the path"),
-    "more columns": ("path,label,width\nn01/a.JPEG,3,96", "line 1: the header names 3 columns"),
+    "annotation": ("n01/a.JPEG xml/a.xml", "line 1: .*no classification list"),
+    "boxes": ("n01/a.JPEG 3 10 10 50 50", "line 1: several fields.*label=1"),
+    "a name and more": ("n01/a.JPEG,cat,web", "line 1: several fields"),
+    "uneven flags": ("n01/a.JPEG 0,1\nn01/a.JPEG 0,1,1", "line 2: expected 2 labels"),
+    "two labels": ("path,breed,age\nn01/a.JPEG,pug,3", "could be 'breed' or 'age'.*label="),
+    "no label": ("path,split\nn01/a.JPEG,train", "could be 'split'.*label=False"),
+    "masks": ("image,mask\nn01/a.JPEG,n02/my photo 2.jpg", "image=.*no classification list"),
+    "annotations": ("image,truth\nn01/a.JPEG,a.xml", "'truth'.*no classification list"),
+    "box columns": ("path,xmin,label\nn01/a.JPEG,5,1", "'xmin'.*no classification list"),
+    "tags": ("p,t\nn01/a.JPEG,a\nn01/a.JPEG,b\nn01/a.JPEG,a b", "row 3.*one class or several"),
+    "empty label": ("p,t\nn01/a.JPEG,a\nn01/a.JPEG,", "row 2.*column 't'.*missing"),
+    "short row": ("p,t\nn01/a.JPEG,a\nn01/a.JPEG", "row 2.*expected 2 fields"),
+    "ids elsewhere": ("id,breed\n000bec18,pug", "'000bec18', are not in .*root="),
     "long": ("x" * 9000 + " 1", "line 1.*limit of 8192 bytes"),
     "utf-16": (CLEAN.encode("utf-16"), "line 1.*UTF-16"),
     "old mac": (CLEAN.replace("\n", "\r"), "line 1.*bare CR"),
@@ -115,3 +135,50 @@ def test_random_names_and_labels_come_back_unchanged(read, tmp_path):
     reader = read(CLEAN + "".join(lines))
     assert reader.paths[3:] == [f"{tmp_path}/{name}" for name in names]
     assert reader.labels[3:].tolist() == labels
+
+
+def test_columns_can_be_named_or_numbered(read, tmp_path):
+    table = "path\tbreed\tage\n" + rows("{}\tpug\t{}\n")
+    assert read(table, label="age").labels.tolist() == LABELS
+    assert read(table, image="path", label=False).labelled is False
+    assert read(rows("9\t{}\t{}\tweb\n"), label=2).labels.tolist() == LABELS
+    assert read("id,image\n0,n01/a.JPEG").labelled is read("image\nn01/a").labelled is False
+    with pytest.raises(DataError, match="Did you mean 'breed'"):
+        read(table, label="bread")
+    frame = pd.DataFrame({"y": LABELS, "x": NAMES})
+    frame.to_parquet(tmp_path / "list.parquet")
+    for reader in (ImageList(frame, tmp_path), ImageList(tmp_path / "list.parquet")):
+        assert (reader.paths, reader.labels.tolist()) == (read(CLEAN).paths, LABELS)
+
+
+def test_numbered_files_are_not_taken_for_the_labels(read, tmp_path):
+    paths = [str(save(tmp_path / f"{number}.png")) for number in range(3)]
+    reader = read("has_cat,id\n1,0\n0,1\n1,2\n")
+    assert (reader.paths, reader.labels.tolist()) == (paths, [1, 0, 1])
+    save(tmp_path / "2.jpg")
+    with pytest.raises(DataError, match=r"could be 2\.jpg or 2\.png"):
+        read("id,label\n2,0\n")
+
+
+def test_class_names_keep_their_training_numbers(read, tmp_path):
+    train = read("n01/a.JPEG pug\nn02/my photo 2.jpg golden retriever\nn01/a pug")
+    assert (train.classes, train.labels.tolist()) == (["golden retriever", "pug"], [1, 0, 1])
+    val = read("id,breed\nn01/a,pug")
+    val.follow(train.vocabulary())
+    assert (epoch(val)[1].tolist(), val.num_classes) == ([1], 2)
+    save(tmp_path / "folders/pug/a.jpg")
+    (folder := ImageFolder(tmp_path / "folders")).follow(train.vocabulary())
+    assert folder.labels.tolist() == [1]
+    with pytest.raises(DataError, match="were numbers"):
+        read("n01/a.JPEG pug").follow(read(CLEAN).vocabulary())
+
+
+def test_several_labels_are_a_row_of_flags(read):
+    plain = read("n01/a.JPEG\t0,1,1\nn02/my photo 2.jpg\t1,0,0\n")
+    table = "path,a,b,c\nn01/a.JPEG,0,1,1\nn02/my photo 2.jpg,1,0,0\n"
+    for reader in (plain, named := read(table, label=["a", "b", "c"])):
+        labels = epoch(reader)[1]
+        assert (labels.dtype.name, labels.tolist()) == ("float32", [[0, 1, 1], [1, 0, 0]])
+        assert reader.num_classes == 3 and reader.fingerprint() == plain.fingerprint()
+    with pytest.raises(DataError, match="Keep that order"):
+        read(table, label=["b", "a", "c"]).follow(named.vocabulary())
