@@ -70,6 +70,13 @@ class Callback:
     def on_step_start(self, state: State) -> None:
         """Before the first forward pass of a step."""
 
+    def on_batch(self, state: State) -> None:
+        """May replace `state.batch`, with as many rows. In training, for each micro-batch.
+
+        A rank is not told of one in which it has no rows. The tensors may lie in the script's own
+        arrays, so make new ones and do not write into them.
+        """
+
     def around_forward(self, state: State) -> Around:
         """The model and the loss, in training, evaluation and prediction."""
         return nullcontext()

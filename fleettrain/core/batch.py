@@ -7,11 +7,20 @@ from numbers import Integral
 from typing import Any
 
 import paddle
+from paddle.static import InputSpec
 
 from fleettrain.core import by_place
 from fleettrain.core.by_name import by_name
 from fleettrain.core.forward import Forward
-from fleettrain.core.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, as_dict, is_numeric
+from fleettrain.core.roles import (
+    LABEL_KEYS,
+    WEIGHT_KEY,
+    Key,
+    Roles,
+    WholeBatch,
+    as_dict,
+    is_numeric,
+)
 from fleettrain.core.seen import SeenInputs
 from fleettrain.core.step_calls import watch_forward
 from fleettrain.errors import ConfigError, DataError
@@ -37,6 +46,8 @@ class Fields:
     def __init__(self, model: paddle.nn.Layer, labels: str | Sequence[str] | int | None) -> None:
         self._keys: list[Key] | None = None
         self._count: int | None = None
+        if isinstance(labels, (list, tuple)) and all(isinstance(s, InputSpec) for s in labels):
+            labels = len(labels)  # as `paddle.Model` takes them
         if isinstance(labels, Integral) and not isinstance(labels, bool) and labels >= 0:
             self._count, self._keys = int(labels), None if labels else []
         elif labels is not None:
@@ -80,7 +91,18 @@ class Fields:
 
     def to_predict(self, batch: Any, labelled: bool | None) -> Roles:
         """The roles in a batch to predict from. `labelled` is the reader's word, if it has one."""
+        if hasattr(self._model, "predict_step"):
+            return WholeBatch([], False)
         return self._decide(batch, labelled, predicting=True)
+
+    def to_export(self, inputs: Any) -> Roles:
+        """The roles in a batch of nothing but `forward`'s inputs."""
+        return self._decide(inputs, False, predicting=True)
+
+    def to_change(self, batch: Any) -> Roles:
+        """The roles in a training batch, for a callback, before any `training_step` has seen it."""
+        roles = None if self._has_step else self.labelled(batch, training=True)
+        return roles or self._decide(batch)
 
     def is_new(self, batch: Any, training: bool) -> bool:
         """Whether `labelled` has yet to see a batch of this layout."""

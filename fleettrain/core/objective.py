@@ -1,8 +1,8 @@
 """How a batch meets the model and its loss."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from copy import copy
+from functools import partial
 from typing import Any
 
 import paddle
@@ -12,7 +12,10 @@ from fleettrain.compat.tensors import for_executor
 from fleettrain.core.batch import Fields
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.arguments import parameters
-from fleettrain.core.roles import WEIGHT_KEY, Roles, as_dict
+from fleettrain.core.loss.several import SumOfLosses
+from fleettrain.core.own_loss import OwnLoss
+from fleettrain.core.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
+from fleettrain.core.steps import has_method, own_copy, weights_of
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils import tree
 
@@ -57,32 +60,47 @@ class Objective(paddle.nn.Layer):
     def __init__(
         self,
         model: paddle.nn.Layer,
-        loss: Callable[..., Any] | None,
+        loss: Callable[..., Any] | Sequence[Callable[..., Any]] | None,
         compile: bool,
         labels: str | Sequence[str] | int | None = None,
     ):
         super().__init__()
         self.model = model
-        self.has_step = hasattr(model, "training_step")
+        self.has_step = has_method(model, "training_step")
+        self.has_validation_step = has_method(model, "validation_step")
+        has_method(model, "predict_step")
         if self.has_step and loss is not None:
             raise ConfigError("the model's training_step computes the loss, so leave out loss=")
+        if isinstance(loss, Sequence) and not isinstance(loss, str):
+            loss = SumOfLosses(loss)
         own = getattr(model, "loss", None)
         function = loss if loss is not None else own if callable(own) else None
         self.loss_function = function  # a layer's parameters and mode follow the model's
-        self.loss = Loss(function, self.has_step)
+        self.loss = self.validation_loss = Loss(function, "training_step" * self.has_step or None)
+        if self.has_validation_step:
+            self.validation_loss, self.loss.optional_output = Loss(None, "validation_step"), True
+        #: Whether the script has asked for metrics, and not left them to the default.
+        self.has_metrics = False
         self.compiles = compile
         if compile:
             self.compiled_forward = paddle.jit.to_static(_Method(model, is_step=False))
             self.compiled_step = paddle.jit.to_static(_Method(model, is_step=True))
         self.fields = Fields(model, labels)
+        self._own_loss = OwnLoss(self.loss, self.fields.forward, model)
         self._labels_in_order = _takes_in_order(function, labels)
 
     def infer(self, roles: Roles, inputs: Any) -> Any:
-        """The model's output for `inputs`, which `roles` has selected from a batch."""
+        """The prediction for `inputs`, which `roles` has selected from a batch."""
+        if isinstance(roles, WholeBatch):
+            return self.model.predict_step(own_copy(inputs))
+        return self._output(roles, inputs, {}, self.compiles)
+
+    def _output(self, roles: Roles, inputs: Any, labels: dict[str, Any], compiled: bool) -> Any:
         self.fields.seen.add(inputs)
         args, kwargs = roles.arguments(inputs)
+        kwargs.update(labels)
         try:
-            if not self.compiles:
+            if not compiled:
                 return self.model(*args, **kwargs)
             return _run_compiled(self.compiled_forward, args, kwargs)
         except (AssertionError, AttributeError, TypeError, ValueError) as error:
@@ -104,24 +122,29 @@ class Objective(paddle.nn.Layer):
 
     def forward(self, batch: Any) -> StepOutput:
         """The loss of a labelled batch, with the output and the label for the metrics."""
+        if self.has_validation_step and not self.training:
+            step, weights = self.model.validation_step, weights_of(batch)
+            return self.validation_loss.of_step(step, own_copy(batch), weights)
         if self.has_step:
             return self._step(batch)
         roles: Any = self.fields.labelled(batch, self.training)
         if roles.named:
             batch = as_dict(batch)
-        output = self.infer(roles, roles.select(batch))
+        inputs = roles.select(batch)
+        if self.training in self._own_loss.possible:
+            run = partial(self._output, roles, inputs)
+            if outcome := self._own_loss(
+                run, roles, batch, self.compiles, self.has_metrics, self.training
+            ):
+                return outcome
+        output = self._output(roles, inputs, {}, self.compiles)
         label = roles.label(batch)
         if self._labels_in_order and roles.named:
             label = tuple(label.values())
         return self.loss(output, label, batch[WEIGHT_KEY] if roles.weighted else None)
 
     def _step(self, batch: Any) -> StepOutput:
-        # The step gets a dict of its own, from which it may pop.
-        own = copy(batch) if isinstance(batch, (dict, list)) else batch
-        if isinstance(batch, Mapping):
-            weights = batch.get(WEIGHT_KEY)
-        else:
-            weights = getattr(batch, WEIGHT_KEY, None)
+        own, weights = own_copy(batch), weights_of(batch)
         compiled = self._compiled_step if self.compiles else None
         is_new = self.fields.is_new(batch, self.training)
         with self.fields.watching_step(batch, self.training) if is_new else nullcontext():

@@ -69,6 +69,13 @@ class Roles:
         return tuple([batch[place] for place in self.labels])
 
 
+class WholeBatch(Roles):
+    """The roles under a `predict_step`, which gets the batch as it is."""
+
+    def select(self, batch: Any) -> Any:
+        return batch
+
+
 def is_numeric(value: Any) -> bool:
     """Whether a field holds any tensor, and not only text or other objects."""
     return any(

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import paddle
 
+from fleettrain.core.roles import Roles
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.role import Role
 from fleettrain.errors import CheckpointError, ConfigError
@@ -44,6 +45,7 @@ class Runtime(Protocol):
     def metrics(self) -> dict[str, Any]: ...
     def gradients(self) -> list[paddle.Tensor]: ...
     def on_any_rank(self, flag: bool) -> bool: ...
+    def roles(self, batch: Any) -> Roles: ...
 
 
 class State:
@@ -63,6 +65,8 @@ class State:
         training: whether a forward pass now is for training, and not for evaluation.
         compiled: whether the model runs through `paddle.jit.to_static`, for `compile=True`.
         loss, rows: of the last step, over all ranks.
+        batch, batch_index: in `on_batch`, this rank's rows of a micro-batch, which may be
+            replaced, and its place in the step.
         backward_loss: in `on_backward_start`, the tensor to differentiate. It may be replaced.
         skipped: whether the last step left the weights as they were.
         history: the results of each epoch of this call of `fit`.
@@ -95,6 +99,8 @@ class State:
 
         self.training = self.compiled = self.skipped = self.stopping = self.validating = False
         self.loss, self.rows = float("nan"), 0
+        self.batch: Any = None
+        self.batch_index = 0
         self.backward_loss: paddle.Tensor = None
         self.history: list[dict[str, Any]] = []
         self.metric_names: list[str] = []
@@ -116,6 +122,10 @@ class State:
     def stop(self) -> None:
         """End `fit` on all ranks, before the next step."""
         self.request(STOP)
+
+    def batch_roles(self) -> Roles:
+        """In `on_batch`: which keys or places of `batch` are its `inputs`, and its `labels`."""
+        return self._runtime.roles(self.batch)
 
     def gradients(self) -> list[paddle.Tensor]:
         """In `on_gradients`: the step's gradients, which may be changed in place."""

@@ -43,7 +43,7 @@ def input_specs(group: Group, fields: Fields, given: Any) -> tuple[Roles, Any]:
         raise ConfigError("an exported model takes only tensors, but this one was given none")
     if not isinstance(inputs, (tuple, list, Mapping)):
         raise ConfigError(f"input_spec= takes a list or a dict of InputSpec, not {given!r:.80}")
-    roles = fields.to_predict(inputs, labelled=False)
+    roles = fields.to_export(inputs)
     if isinstance(inputs, Mapping) and given is None:
         # A whole dict, or **kwargs, also gets file names, and fields that only a step reads.
         forward = fields.forward

@@ -12,8 +12,7 @@ from fleettrain.errors import ConfigError
 
 
 def default_metrics(objective: Objective) -> Any:
-    own = getattr(objective.model, "metrics", None)
-    return own if own is not None else ["accuracy"] if objective.loss.is_default else []
+    return ["accuracy"] if objective.validation_loss.is_default else []
 
 
 class DefaultOptimizer:
@@ -57,6 +56,12 @@ class DefaultOptimizer:
         self._offered = {p.name for p in model.parameters() if not p.stop_gradient}
         if hasattr(model, "make_optimizer"):
             return model.make_optimizer(self._schedule)
+        if hasattr(model, "configure_optimizers"):
+            raise ConfigError(
+                f"{type(model).__name__}.configure_optimizers would not be called. Rename it to "
+                "make_optimizer(self, schedule) and return the optimizer, with any scheduler as "
+                "its learning rate; or pass the optimizer to the Trainer."
+            )
         if not model.parameters():
             raise ConfigError("the model has no parameters to train")
         if len(self._objective.parameters()) > len(model.parameters()):

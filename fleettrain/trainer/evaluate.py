@@ -40,33 +40,42 @@ def evaluate(
 
 
 def _results(run: Run, each: Evaluation, heed_requests: Callable[[], None] | None) -> Any:
-    state, tracker = run.state, run.new_tracker(each.metrics)
-    rows, size, more = 0, 1, 1
-    with each.feeder.feed(run, training=False) as feed:
+    state, tracker = run.state, run.new_tracker(each.metrics, training=False)
+    rows, size, more, losses = 0, 1, 1, int(not run.objective.has_validation_step)
+    has_metrics = run.objective.has_metrics if each.metrics is None else bool(each.metrics)
+    with (
+        each.feeder.feed(run, training=False) as feed,
+        patched(run.objective, "has_metrics", has_metrics),
+    ):
         seeding.seed_all(seeding.EVALUATION, run.seed, state.rank)
         while more:
             began = time.monotonic()
-            batches, seen = _round(run, feed, tracker, size)
+            batches, seen, has_loss = _round(run, feed, tracker, size)
             slow = time.monotonic() - began > _ROUND_SECONDS
             asks = heed_requests is not None and bool(run.requested)
             added, more, late, asked = state.group.count(seen, batches == size, slow, asks)
+            losses += has_loss
             rows, size = rows + added, max(size // 2, 1) if late else min(2 * size, SHARE_EVERY)
             if asked and heed_requests:
                 heed_requests()
     if not rows:
         raise DataError("the evaluation data gave no rows")
-    return tracker.results()
+    if run.objective.has_validation_step:
+        (losses,) = state.group.count(losses)
+    return {name: value for name, value in tracker.results().items() if losses or name != "loss"}
 
 
-def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int, int]:
-    """Evaluate up to `size` batches. Returns how many there were, and their rows."""
-    batches = rows = 0
+def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int, int, bool]:
+    """Evaluate up to `size` batches. Returns their number, their rows, and if any had a loss."""
+    batches, rows, has_loss = 0, 0, False
     for (batch,) in islice(iter(lambda: feed.take(1), []), size):
         batches, rows = batches + 1, rows + batch.rows
         if batch.rows:
             with run.hooks.around("around_forward"):
                 output = run.objective(batch.data)
-            tracker.add_loss(output.loss, batch.rows if output.weight is None else output.weight)
+            if output.loss is not None:
+                has_loss, weight = True, batch.rows if output.weight is None else output.weight
+                tracker.add_loss(output.loss, weight)
             tracker.add(output, batch.rows)
     tracker.share()
-    return batches, rows
+    return batches, rows, has_loss

@@ -10,6 +10,7 @@ from fleettrain.core.loss import StepOutput
 from fleettrain.errors import DataError
 from fleettrain.metrics.tracker import SHARE_EVERY
 from fleettrain.strategies.engine import Agreement
+from fleettrain.trainer.batch_hook import replaced
 from fleettrain.trainer.call import FitCall
 from fleettrain.trainer.evaluate import evaluate
 from fleettrain.trainer.feed import Feed
@@ -78,6 +79,8 @@ class Loop:
             state.rows, state.skipped = agreed.rows, False
             seeding.seed_all(seeding.STEP, run.seed, state.step, state.rank)
             hooks.call("on_step_start")
+            if hooks.has("on_batch"):
+                batches = replaced(run, batches)
             with statistics:
                 state.loss, weight = run.engine.step(batches, agreed.rows, record)
             if math.isfinite(state.loss):  # else a callback has skipped the update

@@ -10,6 +10,7 @@ import paddle
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.core.objective import Objective
+from fleettrain.core.roles import Roles
 from fleettrain.core.state import STOP, Snapshot, Snapshots, State
 from fleettrain.core.weights import share_weights
 from fleettrain.distributed.role import Role
@@ -70,9 +71,10 @@ class Run:
         if hasattr(self.state.model, "data_vocabulary"):
             self.state.model.data_vocabulary = vocabulary
 
-    def new_tracker(self, metrics: Any = None) -> MetricTracker:
+    def new_tracker(self, metrics: Any = None, training: bool = True) -> MetricTracker:
+        loss = self.objective.loss if training else self.objective.validation_loss
         metrics = self._metrics if metrics is None else metrics
-        return MetricTracker(metrics, self.state.group, self.objective.loss)
+        return MetricTracker(metrics, self.state.group, loss)
 
     def begin_epoch(self) -> None:
         """Leave the rest of this epoch, if it has begun."""
@@ -133,3 +135,6 @@ class Run:
 
     def gradients(self) -> list[paddle.Tensor]:
         return self.engine.gradients()
+
+    def roles(self, batch: Any) -> Roles:
+        return self.objective.fields.to_change(batch)

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
@@ -38,7 +38,7 @@ from fleettrain.trainer.find_lr import FoundRate, Sweep
 from fleettrain.trainer.fitter import Fitter
 from fleettrain.trainer.predict import predict
 from fleettrain.trainer.run import Run
-from fleettrain.trainer.types import Data, Metrics
+from fleettrain.trainer.types import Data, LossFunction, Metrics
 from fleettrain.trainer.validation import Evaluation, Validation, sets_of
 
 
@@ -51,8 +51,9 @@ class Trainer:
     Args:
         model: any layer. It holds the trained weights afterwards, on every worker.
         optimizer: left out, the one from the model's `make_optimizer(schedule)`, or Adam.
-        loss: `(output, label)` to the batch's loss. Left out, the model's `training_step` or
-            `loss`, or cross-entropy.
+        loss: `(output, label)` to the batch's loss, or a list with one for each output. Left out,
+            the model's `training_step` or `loss`, what `forward` returns given `labels=`, or
+            cross-entropy.
         metrics: names such as "accuracy", functions or metric objects, in a list or named in a
             dict. Left out, the model's `metrics`, or accuracy with the default loss.
         labels: which fields of a batch are labels: a key, a list of keys, or how many fields end a
@@ -84,7 +85,7 @@ class Trainer:
         model: paddle.nn.Layer,
         optimizer: paddle.optimizer.Optimizer | None = None,
         *,
-        loss: Callable[..., paddle.Tensor | Mapping[str, object]] | None = None,
+        loss: LossFunction | Sequence[LossFunction] | None = None,
         metrics: Metrics | None = None,
         labels: str | Sequence[str] | int | None = None,
         callbacks: Sequence[Callback] = (),
@@ -115,6 +116,8 @@ class Trainer:
         device = use_device(device, role, objective)
         if device == "cpu":
             tuning.tune()
+        metrics = getattr(model, "metrics", None) if metrics is None else metrics
+        objective.has_metrics = bool(metrics)
         metrics = defaults.default_metrics(objective) if metrics is None else metrics
         self._run = Run(
             objective, optimizer, metrics, strategy, callbacks, role, device, seed, accumulate
@@ -186,7 +189,7 @@ class Trainer:
             raise ConfigError("val_every_steps needs val_data")
         with self._call("fit") as run:
             sizes = batch_size, global_batch_size
-            feeder = self._feeder(data, *sizes, shuffle)
+            feeder = self._feeder(data, *sizes, shuffle, training=True)
             validation = [
                 Evaluation(self._feeder(own, *sizes), metrics, prefix)
                 for own, metrics, prefix in sets_of(val_data)
@@ -342,12 +345,14 @@ class Trainer:
         global_batch_size: int | None,
         shuffle: bool = False,
         ordered: bool = False,
+        training: bool = False,
     ) -> Feeder:
         check_counts(batch_size=batch_size, global_batch_size=global_batch_size)
         reader = as_reader(
             data, self.state.group, keep_batches=global_batch_size is None, ordered=ordered
         )
-        if reader.labelled is False and self._needs_labels and not ordered:
+        in_step = ordered or (self._run.objective.has_validation_step and not training)
+        if reader.labelled is False and self._needs_labels and not in_step:
             raise DataError(
                 f"this {type(reader).__name__} has no labels, so it serves only for predict. Give "
                 "it labels, or give the model a training_step that needs none."

@@ -12,5 +12,6 @@ from fleettrain.data.plan import Reader
 
 Field: TypeAlias = ArrayLike | Ragged | Mapping[str, ArrayLike]
 Data: TypeAlias = Reader | Dataset | DataLoader | Sequence[Field] | Mapping[str, Field] | ArrayLike
+LossFunction: TypeAlias = Callable[..., paddle.Tensor | list[paddle.Tensor] | Mapping[str, object]]
 Metric: TypeAlias = str | paddle.metric.Metric | Callable[..., object]
 Metrics: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric]

@@ -44,7 +44,7 @@ class Evaluation:
     prefix: str = ""
 
     def names(self, run: Run) -> list[str]:
-        return [self.prefix + name for name in run.new_tracker(self.metrics).names]
+        return [self.prefix + name for name in run.new_tracker(self.metrics, training=False).names]
 
     def check_has_rows(self, run: Run) -> None:
         """On every rank. An empty set would otherwise show only after an epoch."""

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import add
 from typing import Any
 
 import paddle
 
-from fleettrain.core.loss.step_output import describe
+from fleettrain.core.loss.step_output import describe, is_scalar
 from fleettrain.errors import DataError
 
 
@@ -62,10 +64,13 @@ class Caller:
         if self._needs_weights or (self.takes_weights and sample_weight is not None):
             kwargs["sample_weight"] = sample_weight
         try:
-            return self._function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         except (ValueError, TypeError, RuntimeError) as error:
             raise DataError(
                 f"the loss failed on an output of {describe(output)} and a label of "
                 f"{describe(label)}. Check that the label has the shape, type and range that "
                 f"the loss expects. The loss said: {error}"
             ) from error
+        # As under `paddle.Model`. A tuple may be a total and its parts, so it is not added up.
+        is_several = type(result) is list and result and all(map(is_scalar, result))
+        return reduce(add, result) if is_several else result

@@ -28,7 +28,7 @@ class Loss:
 
     Args:
         function: from an output and its labels to the loss. None for the default.
-        in_step: whether the model's `training_step` computes the loss.
+        step: the name of the model's method that computes the loss, if one does.
     """
 
     #: Whether the loss is a sum over rows, so that batches add up and are not averaged.
@@ -36,9 +36,11 @@ class Loss:
     summed = False
     #: Whether a step has several micro-batches, by accumulation or on several ranks.
     split = False
+    #: Whether the metrics pass over a micro-batch that has no output, as they get theirs elsewhere.
+    optional_output = False
 
-    def __init__(self, function: Callable[..., Any] | None, in_step: bool) -> None:
-        self.function, self.in_step = function, in_step
+    def __init__(self, function: Callable[..., Any] | None, step: str | None = None) -> None:
+        self.function, self.step = function, step
         self._default = CrossEntropy()
         self._call = Caller(function) if function is not None else None
         inner = function.func if isinstance(function, partial) else function
@@ -54,12 +56,12 @@ class Loss:
     @property
     def is_default(self) -> bool:
         """Whether this is the cross-entropy that the Trainer chose."""
-        return self.function is None and not self.in_step
+        return self.function is None and not self.step
 
     def describe(self) -> str:
         """A few words for the summary."""
-        if self.in_step or self.function is None:
-            return "from training_step" if self.in_step else "cross-entropy"
+        if self.step or self.function is None:
+            return f"from {self.step}" if self.step else "cross-entropy"
         function = self.function.func if isinstance(self.function, partial) else self.function
         return getattr(function, "__qualname__", type(function).__name__)
 
@@ -79,7 +81,7 @@ class Loss:
         if layout in self._weights:
             return StepOutput(call(), output, label, self._weights[layout])
         trace = self._trace((output, label))
-        outcome = self._watch(call, [trace], output, label, sample_weight)
+        outcome = self._watch(call, [trace], (output, label, sample_weight))
         return self._weigh(outcome, trace, self._call.takes_weights, layout)
 
     def of_step(
@@ -90,7 +92,7 @@ class Loss:
         compiled: Callable[[Any], Any] | None = None,
         eager: bool = False,
     ) -> StepOutput:
-        """The loss of `step(batch)`, a model's `training_step`.
+        """The loss of `step(batch)`, a method of the model.
 
         `compiled` is the same as a program, which hides what its loss is a mean over. It serves
         once a batch of the same shapes has shown that, unless this call must be `eager`.
@@ -107,13 +109,13 @@ class Loss:
             observers.append(
                 lambda _, __, args, *___: uses.extend(a is sample_weight for a in args)
             )
-        outcome = self._watch(partial(step, batch), observers, None, None, sample_weight)
+        outcome = self._watch(partial(step, batch), observers, (None, None, sample_weight))
         weighed = any(uses) or getattr(batch, "asked", False)
         outcome = self._weigh(outcome, trace, weighed, layout)
         if compiled and layout not in self._weights and not self._noted and _trains():
             self._noted = True
             say(
-                "training_step runs uncompiled, as what its loss is a mean over depends on the "
+                f"{self.step} runs uncompiled, as what its loss is a mean over depends on the "
                 "data. To compile it, return that count as 'weight', and apply any sample_weight "
                 "in the step"
             )
@@ -123,7 +125,7 @@ class Loss:
         return Trace(_rows(batch), self.summed if self.summed or self._is_mean else None)
 
     def _watch(
-        self, call: Callable[[], Any], observers: list[Observer], *fields: Any
+        self, call: Callable[[], Any], observers: list[Observer], fields: tuple[Any, Any, Any]
     ) -> StepOutput:
         scores = ScoreTrace() if self._scores is None and paddle.in_dynamic_mode() else None
         observers = [*observers, scores] if scores else observers
@@ -134,7 +136,7 @@ class Loss:
 
         with watched(tell_all if len(observers) > 1 else observers[0]):
             result = call()
-        outcome = read_result(result, *fields)
+        outcome = read_result(result, *fields, self.step != "validation_step")
         if scores and outcome.output is not None:
             found = [scores.of(leaf) for leaf in tree.leaves(outcome.output)]
             self._scores = found
@@ -142,6 +144,8 @@ class Loss:
 
     def _weigh(self, outcome: StepOutput, trace: Trace, weighed: bool, layout: Any) -> StepOutput:
         """Apply the sample weights, unless the script has, and find the weight of the batch."""
+        if outcome.loss is None:
+            return outcome
         weights = None
         if outcome.sample_weight is not None and not weighed:
             weights = SampleWeight(outcome.sample_weight, trace.selected)
@@ -210,7 +214,7 @@ class Loss:
 
     def _refuse_to_split(self, reason: str) -> None:
         if self.split and _trains():
-            name = "training_step" if self.in_step else f"the loss {self.describe()}"
+            name = self.step or f"the loss {self.describe()}"
             raise ConfigError(
                 f"the result of {name} {reason}, so the micro-batches of a step, from accumulate= "
                 "or several ranks, cannot be combined into one big batch. Return "

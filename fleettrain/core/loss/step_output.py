@@ -1,21 +1,28 @@
 """What the forward computation of one micro-batch gives."""
 
+import difflib
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
+
+import paddle
 
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree
+
+_KEYS = ("loss", "weight", "output", "label")
 
 
 class StepOutput(NamedTuple):
     """The loss of one micro-batch, and what the metrics need."""
 
-    loss: Any  # a mean, unless the `Loss` is summed
+    loss: Any  # a mean, unless the `Loss` is summed; None if a step has left it out
     output: Any = None
     label: Any = None
     weight: Any = None  # what the mean is over, where that is not the rows
     sample_weight: Any = None
     parts: Any = None  # in evaluation, (value, weight) of each mean in a loss that has several
+    scalars: dict[str, Any] = {}  # further single values, to be averaged like the loss
 
 
 def describe(value: Any) -> str:
@@ -28,19 +35,51 @@ def describe(value: Any) -> str:
     )
 
 
-def read_result(result: Any, output: Any, label: Any, sample_weight: Any) -> StepOutput:
-    """Read what a loss or a `training_step` returned: the loss, or a dict of its fields."""
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a number, or a tensor or an array with one value."""
+    shape = getattr(value, "shape", None)
+    return isinstance(value, Real) if shape is None else all(size == 1 for size in shape)
+
+
+def read_result(
+    result: Any, output: Any, label: Any, sample_weight: Any, needs_loss: bool = True
+) -> StepOutput:
+    """Read what a loss or a step returned: the loss, or a dict of its fields."""
     fields = result if isinstance(result, Mapping) else {"loss": result}
-    if "loss" not in fields or not set(fields) <= {"loss", "weight", "output", "label"}:
+    scalars = {key: _scalar(key, fields) for key in fields if key not in _KEYS}
+    if "loss" not in fields and needs_loss:
+        raise ConfigError(f"a step's dict needs 'loss', but this one holds {list(fields)}")
+    loss = fields.get("loss")
+    if "loss" in fields and not (hasattr(loss, "shape") and is_scalar(loss)):
         raise ConfigError(
-            "a step's dict needs 'loss' and may hold 'weight', 'output' and 'label', "
-            f"but this one holds {list(fields)}"
+            f"the loss must be a tensor with one value, the mean, not {describe(loss)}"
+            + (
+                ". Return a dict for further values, as in {'loss': loss, 'output': logits}. To "
+                "have several losses added up, a loss function returns them as a list"
+            )
+            * isinstance(loss, tuple | list)
         )
-    outcome = StepOutput(
-        **{"output": output, "label": label, **fields}, sample_weight=sample_weight
-    )
-    if not hasattr(outcome.loss, "shape") or any(size != 1 for size in outcome.loss.shape):
+    output, label = fields.get("output", output), fields.get("label", label)
+    return StepOutput(loss, output, label, fields.get("weight"), sample_weight, None, scalars)
+
+
+def _scalar(key: Any, fields: Mapping[Any, Any]) -> Any:
+    value = fields[key]
+    meant = [name for name in _KEYS if name not in fields and _misspells(str(key).lower(), name)]
+    if meant or not (isinstance(key, str) and is_scalar(value)):
         raise ConfigError(
-            f"the loss must be a tensor with one value, the mean, not {describe(outcome.loss)}"
+            "a step's dict needs 'loss' and may hold 'weight', 'output' and 'label', and further "
+            f"single values to log, but this one holds {key!r}: {describe(value)}. "
+            + (f"Did you mean {meant[0]!r}?" if meant else "Take its mean, or leave it out")
         )
-    return outcome
+    if isinstance(value, paddle.Tensor) and paddle.in_dynamic_mode():
+        return value.detach()
+    return value if hasattr(value, "stop_gradient") else float(getattr(value, "flat", [value])[0])
+
+
+def _misspells(key: str, name: str) -> bool:
+    """As `outputs`, `lable` and `wieght` do, but not `loss_a`, `loss2` or `height`."""
+    if key[:1] != name[0] or not key.isalpha() or abs(len(key) - len(name)) > 2:
+        return False
+    close = difflib.SequenceMatcher(None, key, name).ratio() >= 0.8
+    return close or sorted(key) == sorted(name)
