@@ -141,7 +141,8 @@ class _Patches:
     """Many patches as one. `patched` for each would cost five times as much, at every step."""
 
     def __init__(self, places: list[tuple[Any, str, str]]) -> None:
-        self._places = [[*place, None, None] for place in places if place[1] in vars(place[0])]
+        found = [place for place in places if place[1] in vars(place[0])]
+        self._places: list[list[Any]] = [[*place, None, None] for place in found]
         self._users, self._lock = 0, threading.Lock()
 
     def apply(self) -> None:

@@ -133,7 +133,8 @@ class MetricTracker:
             raise ConfigError("for metrics, training_step must also return 'output' and 'label'")
         if self._built_in and not list(tree.leaves(outcome.label)):
             raise ConfigError("the batch has no labels for the metrics to read. Pass metrics=[]")
-        others = {**self._functions, **{metric.names[0]: metric for metric in self._objects}}
+        others: dict[str, FunctionMetric | PaddleMetric] = {m.names[0]: m for m in self._objects}
+        others.update(self._functions)
         for name, other in others.items():
             if outcome.sample_weight is not None and not other.takes_weights:
                 raise ConfigError(
@@ -159,7 +160,7 @@ class MetricTracker:
         self._held = 0
         batches = [tuple(_on_host(field) for field in batch[:3]) for batch in held]
         for function in self._functions.values():
-            function.add(batches, [batch[3] for batch in held])  # type: ignore[arg-type]
+            function.add(batches, [batch[3] for batch in held])
         for name, pairs in (self._pairs or {}).items():
             for result, pair in pairs.items():
                 for arrays in _joined(batches, pair):

@@ -100,7 +100,8 @@ class Loss:
             outcome = read_result(compiled(batch), None, None, sample_weight)
             stated = outcome.weight is not None
             return outcome if stated else outcome._replace(weight=self._weights[layout])
-        trace, uses = self._trace(batch), []
+        trace = self._trace(batch)
+        uses: list[bool] = []
         observers: list[Observer] = [trace]
         if sample_weight is not None:
             batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch

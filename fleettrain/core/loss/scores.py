@@ -60,7 +60,7 @@ class ScoreTrace:
     ) -> None:
         if not args or not isinstance(first := args[0], paddle.Tensor):
             return
-        number = args[1] if len(args) > 1 and isinstance(args[1], Real) else 0
+        number: Any = args[1] if len(args) > 1 and isinstance(args[1], Real) else 0
         if kind == "cross_entropy":
             self._ignored.add(args[5])
             self._note(first, Scores(args[3], True, args[6], args[5]), from_loss=True)

@@ -239,7 +239,7 @@ class Trace:
             if isinstance(factor, Real):
                 if factor == 0:  # how scripts keep unused parameters in the graph
                     return (constant(result),)
-                if math.isclose(abs(factor) * self.rows, 1):
+                if math.isclose(abs(float(factor)) * self.rows, 1):
                     terms = tuple(term._replace(per_row=True) for term in terms)
             return _each(terms, lambda value: _like(value, factor) * factor)
         return self._divide(own, right, theirs, result) if pooled[0] else _OTHER
@@ -278,7 +278,7 @@ class Trace:
             return None
         counts = [term for term in known if term.kind != "constant"]
         added = [term.value(None) for term in known if term.kind == "constant"]
-        small = all(abs(value) < 1e-3 for value in added if isinstance(value, Real))
+        small = all(abs(float(value)) < 1e-3 for value in added if isinstance(value, Real))
         return counts[0].value if len(counts) == 1 and small else None
 
     def _per_row(self, kind: str, left: Any, own: Any, right: Any, theirs: Any, result: Any) -> Any:
