@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import paddle
+
+from fleettrain.utils.patching import patched
 
 _CPU = paddle.CPUPlace()
 # Paddle 3.3 wraps the constructor in Python that costs more than the constructor itself.
@@ -73,6 +76,17 @@ def move(layer: paddle.nn.Layer, place: Any) -> None:
 def gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
     """The gradient itself, or None. `Tensor.grad` prints warnings on Paddle 2.6."""
     return parameter._grad_ivar()
+
+
+def gradients_kept() -> AbstractContextManager[None]:
+    """Each new trace of `to_static` sets the gradients' types, which drops what has accumulated."""
+    stock = paddle.Tensor._set_grad_type
+
+    def set_type(parameter: paddle.Tensor, kind: Any) -> None:
+        if gradient(parameter) is None:
+            stock(parameter, kind)
+
+    return patched(paddle.Tensor, "_set_grad_type", set_type)
 
 
 def all_finite(gradients: Sequence[paddle.Tensor]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.jit import working_super
-from fleettrain.compat.tensors import for_executor
+from fleettrain.compat.tensors import for_executor, gradients_kept
 from fleettrain.core.batch import Fields
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.arguments import parameters
@@ -34,7 +34,7 @@ class _Method(paddle.nn.Layer):
 def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # A hash, because Paddle 3 puts the text through `format`, which fails on braces.
     structure = str(hash(repr(tree.map_leaves(lambda _: 0, (args, kwargs)))))
-    with working_super():
+    with working_super(), gradients_kept():
         return method(*tree.map_leaves(for_executor, (args, kwargs)), structure)
 
 
