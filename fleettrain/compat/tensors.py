@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -113,6 +113,14 @@ def cross_entropies(logits: paddle.Tensor, label: paddle.Tensor, axis: int) -> p
         return paddle.nn.functional.cross_entropy(logits, label, reduction="none", axis=axis)
     ops = paddle._C_ops
     return ops.cross_entropy_with_softmax(logits, label, False, True, True, -100, axis)[1]
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Turn `auto_cast` off, if it is on. A count soon outgrows float16."""
+    tracer = paddle.base.framework._dygraph_tracer() if paddle.in_dynamic_mode() else None
+    if tracer is None or tracer._amp_level == paddle.base.core.AmpLevel.O0:
+        return nullcontext()
+    return paddle.amp.auto_cast(enable=False)
 
 
 def mean_all(tensor: paddle.Tensor) -> paddle.Tensor:

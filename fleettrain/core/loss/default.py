@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from fleettrain.compat.tensors import cross_entropies, mean_all
+from fleettrain.compat.tensors import cross_entropies, full_precision, mean_all
 from fleettrain.core.loss.sample_weight import SampleWeight, nonzero
 from fleettrain.core.loss.step_output import StepOutput, describe
 from fleettrain.errors import ConfigError, DataError
@@ -47,15 +47,16 @@ class CrossEntropy:
             count = np.count_nonzero(values != PADDING)
             loss = mean_all(losses) if count == values.size else losses.sum() / max(count, 1)
             return StepOutput(loss, output, label, None if count == len(values) else count)
-        real = (classes != PADDING).astype("float32")
-        if sample_weight is not None:
-            weights = SampleWeight(sample_weight)
-            losses, real = weights.times(losses), weights.times(real)
-        elif losses.dtype in (paddle.float16, paddle.bfloat16):  # the sum could overflow
-            losses = losses.astype("float32")
-        weight = real.sum()
-        loss = losses.sum() / nonzero(weight).astype(losses.dtype)
-        return StepOutput(loss, output, label, weight, sample_weight)
+        with full_precision():
+            real = (classes != PADDING).astype("float32")
+            if sample_weight is not None:
+                weights = SampleWeight(sample_weight)
+                losses, real = weights.times(losses), weights.times(real)
+            elif losses.dtype in (paddle.float16, paddle.bfloat16):  # the sum could overflow
+                losses = losses.astype("float32")
+            weight = real.sum()
+            loss = losses.sum() / nonzero(weight).astype(losses.dtype)
+            return StepOutput(loss, output, label, weight, sample_weight)
 
 
 def _check(output: Any, label: Any) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.operations import TENSORS, Observer, shape_of, watched
+from fleettrain.compat.tensors import full_precision
 from fleettrain.core.loss.arguments import Caller, as_column
 from fleettrain.core.loss.default import PADDING, CrossEntropy
 from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
@@ -148,9 +149,10 @@ class Loss:
             weights = SampleWeight(outcome.sample_weight, trace.selected)
         if outcome.weight is None or weights:
             if (terms := trace.terms(outcome.loss)) is not None:
-                if weights:
-                    outcome = outcome._replace(loss=total(terms, weights))
-                outcome = self._count(outcome._replace(weight=None), terms, weights, trace)
+                with full_precision():
+                    if weights:
+                        outcome = outcome._replace(loss=total(terms, weights))
+                    outcome = self._count(outcome._replace(weight=None), terms, weights, trace)
             elif weights:
                 raise cannot_weigh()
             elif trace.rows > 1:
