@@ -38,6 +38,7 @@ _NAMES = {
     "clip": ("clip", "clip maximum", ""),
     "index": ("__getitem__", "", ""),
     "select": ("masked_select nonzero any", "masked_select nonzero", ""),
+    "look": ("", "count_nonzero", ""),  # by which 2.6 chooses what cross-entropy divides by
     "curve": (
         "__rtruediv__ __pow__ pow square abs sqrt exp norm",
         "pow square abs sqrt exp norm",

@@ -22,6 +22,11 @@ def test_micro_batches_equal_one_big_batch(name):
     assert_same(found(name, 4, 4), expected(name))
 
 
+@pytest.mark.parametrize("name", ["ignore_index", "bare", "two heads", "halved sum"])
+def test_micro_batches_of_one_row_of_which_some_have_no_padding(name):
+    assert_same(found(name, ROWS, 1), expected(name))
+
+
 @pytest.mark.parametrize("name", ["both", "masked", "summed"])
 def test_a_loss_within_training_step(name):
     assert_same(found(name, 4, 4, in_step=True), expected(name))

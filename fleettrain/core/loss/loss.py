@@ -157,7 +157,8 @@ class Loss:
                 raise cannot_weigh()
             elif trace.rows > 1:
                 self._refuse_to_split("is no mean or sum over the rows, as far as can be seen")
-            if weights or trace.selected or isinstance(outcome.weight, TENSORS) or outcome.parts:
+            by_data = trace.selected or trace.looked or isinstance(outcome.weight, TENSORS)
+            if weights or by_data or outcome.parts:
                 return outcome
         if layout is not None and len(self._weights) < _KEPT_LAYOUTS:
             self._weights[layout] = None if isinstance(outcome.weight, TENSORS) else outcome.weight
@@ -184,10 +185,11 @@ class Loss:
         if len(means) > 1:
             if self.split:
                 self._compare([term.count(None) for term in means] if weights else counts, rows)
-            if any(isinstance(count, TENSORS) for count in counts):
-                weight = reduce(add, counts)  # zero only if no mean has anything to learn from
-            else:
-                weight = next((count for count in counts if count % rows == 0), max(counts))
+            # The sum is zero only if no mean has anything to learn from.
+            of_rows = [
+                c for c in counts if isinstance(c, TENSORS) or trace.selected or not c % rows
+            ]
+            weight = reduce(add, of_rows or counts)
             if not _trains():
                 outcome = outcome._replace(parts=_parts(terms, means, counts, weights, rows))
         is_rows = not isinstance(weight, TENSORS) and weight == rows

@@ -67,6 +67,8 @@ class Trace:
         self._half_or_mean = summed is None and rows == 2
         #: Whether a mask picked values, so that sizes depend on the data.
         self.selected = False
+        #: Whether the call looked at the data, so that the same shapes may give another count.
+        self.looked = False
         # Each entry holds its tensor, whose id could otherwise be given to another.
         self._known: dict[int, tuple[Any, Any]] = {}
         self._read: list[tuple[float, Any]] = []
@@ -108,6 +110,8 @@ class Trace:
             axis = args[1] if len(args) > 1 else kwargs.get("axis", kwargs.get("dim"))
             again = lambda x: stock(x, *args[1:], **kwargs)  # noqa: E731
             found = self._reduce(kind, first, own, axis, again, result)
+        elif kind == "look":
+            self.looked = True
         elif kind == "product":
             known = [own, *map(self._of, args[1:2])]
             found = _CONSTANT if known == [_CONSTANT] * 2 else None
