@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import paddle
+
+from fleettrain.utils.patching import patched
 
 _CPU = paddle.CPUPlace()
 # Paddle 3.3 wraps the constructor in Python that costs more than the constructor itself.
@@ -75,6 +78,17 @@ def gradient(parameter: paddle.Tensor) -> paddle.Tensor | None:
     return parameter._grad_ivar()
 
 
+def gradients_kept() -> AbstractContextManager[None]:
+    """Each new trace of `to_static` sets the gradients' types, which drops what has accumulated."""
+    stock = paddle.Tensor._set_grad_type
+
+    def set_type(parameter: paddle.Tensor, kind: Any) -> None:
+        if gradient(parameter) is None:
+            stock(parameter, kind)
+
+    return patched(paddle.Tensor, "_set_grad_type", set_type)
+
+
 def all_finite(gradients: Sequence[paddle.Tensor]) -> bool:
     """Whether dense `gradients` are free of NaN and infinity."""
     return math.isfinite(squared_norm([g for g in gradients if not g.is_selected_rows()]))
@@ -99,6 +113,14 @@ def cross_entropies(logits: paddle.Tensor, label: paddle.Tensor, axis: int) -> p
         return paddle.nn.functional.cross_entropy(logits, label, reduction="none", axis=axis)
     ops = paddle._C_ops
     return ops.cross_entropy_with_softmax(logits, label, False, True, True, -100, axis)[1]
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Turn `auto_cast` off, if it is on. A count soon outgrows float16."""
+    tracer = paddle.base.framework._dygraph_tracer() if paddle.in_dynamic_mode() else None
+    if tracer is None or tracer._amp_level == paddle.base.core.AmpLevel.O0:
+        return nullcontext()
+    return paddle.amp.auto_cast(enable=False)
 
 
 def mean_all(tensor: paddle.Tensor) -> paddle.Tensor:

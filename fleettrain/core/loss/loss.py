@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.operations import TENSORS, Observer, shape_of, watched
+from fleettrain.compat.tensors import full_precision
 from fleettrain.core.loss.arguments import Caller, as_column
 from fleettrain.core.loss.default import PADDING, CrossEntropy
 from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
@@ -102,7 +103,8 @@ class Loss:
             outcome = read_result(compiled(batch), None, None, sample_weight)
             stated = outcome.weight is not None
             return outcome if stated else outcome._replace(weight=self._weights[layout])
-        trace, uses = self._trace(batch), []
+        trace = self._trace(batch)
+        uses: list[bool] = []
         observers: list[Observer] = [trace]
         if sample_weight is not None:
             batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch
@@ -151,14 +153,16 @@ class Loss:
             weights = SampleWeight(outcome.sample_weight, trace.selected)
         if outcome.weight is None or weights:
             if (terms := trace.terms(outcome.loss)) is not None:
-                if weights:
-                    outcome = outcome._replace(loss=total(terms, weights))
-                outcome = self._count(outcome._replace(weight=None), terms, weights, trace)
+                with full_precision():
+                    if weights:
+                        outcome = outcome._replace(loss=total(terms, weights))
+                    outcome = self._count(outcome._replace(weight=None), terms, weights, trace)
             elif weights:
                 raise cannot_weigh()
             elif trace.rows > 1:
                 self._refuse_to_split("is no mean or sum over the rows, as far as can be seen")
-            if weights or trace.selected or isinstance(outcome.weight, TENSORS) or outcome.parts:
+            by_data = trace.selected or trace.looked or isinstance(outcome.weight, TENSORS)
+            if weights or by_data or outcome.parts:
                 return outcome
         if layout is not None and len(self._weights) < _KEPT_LAYOUTS:
             self._weights[layout] = None if isinstance(outcome.weight, TENSORS) else outcome.weight
@@ -185,10 +189,11 @@ class Loss:
         if len(means) > 1:
             if self.split:
                 self._compare([term.count(None) for term in means] if weights else counts, rows)
-            if any(isinstance(count, TENSORS) for count in counts):
-                weight = reduce(add, counts)  # zero only if no mean has anything to learn from
-            else:
-                weight = next((count for count in counts if count % rows == 0), max(counts))
+            # The sum is zero only if no mean has anything to learn from.
+            of_rows = [
+                c for c in counts if isinstance(c, TENSORS) or trace.selected or not c % rows
+            ]
+            weight = reduce(add, of_rows or counts)
             if not _trains():
                 outcome = outcome._replace(parts=_parts(terms, means, counts, weights, rows))
         is_rows = not isinstance(weight, TENSORS) and weight == rows

@@ -67,6 +67,8 @@ class Trace:
         self._half_or_mean = summed is None and rows == 2
         #: Whether a mask picked values, so that sizes depend on the data.
         self.selected = False
+        #: Whether the call looked at the data, so that the same shapes may give another count.
+        self.looked = False
         # Each entry holds its tensor, whose id could otherwise be given to another.
         self._known: dict[int, tuple[Any, Any]] = {}
         self._read: list[tuple[float, Any]] = []
@@ -108,6 +110,8 @@ class Trace:
             axis = args[1] if len(args) > 1 else kwargs.get("axis", kwargs.get("dim"))
             again = lambda x: stock(x, *args[1:], **kwargs)  # noqa: E731
             found = self._reduce(kind, first, own, axis, again, result)
+        elif kind == "look":
+            self.looked = True
         elif kind == "product":
             known = [own, *map(self._of, args[1:2])]
             found = _CONSTANT if known == [_CONSTANT] * 2 else None
@@ -239,7 +243,7 @@ class Trace:
             if isinstance(factor, Real):
                 if factor == 0:  # how scripts keep unused parameters in the graph
                     return (constant(result),)
-                if math.isclose(abs(factor) * self.rows, 1):
+                if math.isclose(abs(float(factor)) * self.rows, 1):
                     terms = tuple(term._replace(per_row=True) for term in terms)
             return _each(terms, lambda value: _like(value, factor) * factor)
         return self._divide(own, right, theirs, result) if pooled[0] else _OTHER
@@ -278,7 +282,7 @@ class Trace:
             return None
         counts = [term for term in known if term.kind != "constant"]
         added = [term.value(None) for term in known if term.kind == "constant"]
-        small = all(abs(value) < 1e-3 for value in added if isinstance(value, Real))
+        small = all(abs(float(value)) < 1e-3 for value in added if isinstance(value, Real))
         return counts[0].value if len(counts) == 1 and small else None
 
     def _per_row(self, kind: str, left: Any, own: Any, right: Any, theirs: Any, result: Any) -> Any:
