@@ -17,7 +17,9 @@ _SAMPLE_ROWS = 20
 _IMAGE = re.compile(r".*(image|img|path|file|photo|picture|图|文件).*|(.*_)?id")
 _LABEL = re.compile(r"labels?|class|class_id|target|category|y|标签|类别")
 _INDEX = re.compile(r"|index|idx|row|(.*[ _])?id|unnamed: 0")
-_NO_CLASS = re.compile(r"width|height|size|split|subset|set|fold|source|url|caption|text|date")
+_NO_CLASS = re.compile(
+    r"(width|height|size|split|subset|set|fold|source|url|caption|text|date|note|remark|comment)s?"
+)
 _BOX = re.compile(r"[xy]_?(min|max|1|2)|b?box(es)?|bbox_.*|encodedpixels")
 
 
@@ -113,9 +115,10 @@ def _label_column(table: str, others: dict[str, list[str]]) -> list[str]:
             "the whole images, name the column of their classes with label=."
         )
     found = [name for name in others if _LABEL.fullmatch(fold(name))]
-    found = found or [name for name in others if not _INDEX.fullmatch(fold(name))]
-    # An `id` counts the rows, but a `breed_id` may be a class.
-    found = found or [name for name in others if fold(name).endswith(("_id", " id"))]
+    rest = [name for name in others if not _INDEX.fullmatch(fold(name))]
+    keys = [name for name in others if fold(name).endswith(("_id", " id"))]  # such as `breed_id`
+    likely = [name for name in rest if not _NO_CLASS.fullmatch(fold(name))]
+    found = found or likely or [*keys, *rest]
     if len(found) == 1 and any(map(names_a_file, others[found[0]])):
         raise DataError(f"{table}: the column {found[0]!r} names further files, {NO_CLASSES}")
     doubtful = [n for n in found if _NO_CLASS.fullmatch(fold(n)) or _INDEX.fullmatch(fold(n))]

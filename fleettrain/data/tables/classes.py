@@ -11,14 +11,17 @@ from fleettrain.errors import ConfigError, DataError, suggest
 
 MAX_LABEL = 2**31 - 1
 _WHOLE = re.compile(r"(-?[0-9]+)\.0*")
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")  # as numpy and spreadsheets write
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def class_name(label: object) -> str:
     """One spelling for a label, whichever format stored it."""
-    name = unicodedata.normalize("NFC", str(label)).strip()
+    name = unicodedata.normalize("NFC", str(label)).strip().rstrip("\0")
     if whole := _WHOLE.fullmatch(name):
         return whole[1]
+    if _EXPONENT.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return name.lower() if name in ("True", "TRUE", "False", "FALSE") else name
 
 
@@ -72,6 +75,7 @@ class Classes:
                 "with classes=.",
             )
         else:
+            self._check_spelling()
             self._renumber(places, "")
         #: The numbers as they are before `follow`, for a fingerprint.
         self.own_numbers = self.numbers
@@ -137,6 +141,18 @@ class Classes:
                 f"learnt. To keep those, pass classes={order!r:.300}. For a new task, pass "
                 "classes= in any order.",
             )
+
+    def _check_spelling(self) -> None:
+        """Refuse `cat` beside `Cat` or `cat.`, which would silently be two classes."""
+        seen: dict[str, str] = {}
+        for name in sorted(self._present, key=len):
+            loose = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+            if len(loose) > 1 and (other := seen.setdefault(loose, name)) != name:
+                raise self._refuse(
+                    name,
+                    f"{name!r} and {other!r} look like one class. Spell them alike, or if they "
+                    "are two, list all classes with classes=.",
+                )
 
     def _renumber(self, named: dict[str, int], source: str) -> None:
         for name in self._present:

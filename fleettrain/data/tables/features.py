@@ -1,5 +1,6 @@
 """From columns of raw values to a CTR model's `dense` and `ids`. Nothing here imports Paddle."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -37,7 +38,12 @@ def blaming(blame: Blame, name: str) -> Iterator[None]:
 
 def finite(column: pa.Array, decimal: str = ".") -> np.ndarray:
     """`cells.numbers`, for values that float32 must hold."""
-    values = cells.numbers(column, decimal)
+    try:
+        values = cells.numbers(column, decimal)
+    except cells.BadCell as bad:
+        if decimal == "." and re.match(r"'[^']*[0-9],[0-9]", bad.cause):
+            bad.cause += '. If the comma is a decimal mark, give Tabular decimal=",".'
+        raise
     cells.refuse(np.abs(values) > FLOAT32_MAX, column, "is not a finite float32 number")
     return values
 

@@ -54,7 +54,9 @@ class TableFile(ABC):
             if len(found) > 1:
                 raise DataError(f"{self.name} has {len(found)} columns named {name!r}. Rename one.")
             if not found:
-                nearest = suggest(name, [own[:60] for own in self.header[:2000]])[:400]
+                known = [own[:60] for own in self.header[:2000]]
+                alike = [own for own in known if _letters(own) == _letters(name)]
+                nearest = f"Did you mean {alike[0]!r}?" if alike else suggest(name, known)[:400]
                 raise DataError(f"{self.name} has no column {name!r}. {nearest}{self.hint}")
             self.places[name] = found[0]
 
@@ -87,6 +89,10 @@ class TableFile(ABC):
 
 def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, fold(name)))
 
 
 @contextmanager

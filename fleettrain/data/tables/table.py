@@ -197,8 +197,9 @@ def _open(
             f"{path} is UTF-16, a workbook or another binary format. Save it as Parquet, or as "
             "CSV or JSON Lines in UTF-8, plain or gzipped."
         )
-    if re.match(rb'\{\s*["}]', text):
-        return JsonLines(path, gzipped, head)
     if re.match(rb"\[\s*\{", text):
         raise DataError(f"{path} is one JSON array. Save it as JSON Lines, an object a line.")
+    # Also below a comment or a code fence, which is then refused for what it is.
+    if re.match(rb'((//|#|```)[^\n]*\s+)?\{\s*["}]', text):
+        return JsonLines(path, gzipped, head)
     return Delimited(path, gzipped, head, wanted, columns, quoted)

@@ -42,6 +42,7 @@ SAVED = {
     "label first": rows("{1} {0}\n"),
     "label first, with a header": "label,path\n" + rows('{1},"{0}"\n'),
     "further columns": ",path,label,source\n" + rows('0,"{}",{},web\n'),
+    "remarks": "p,breed,Remarks\n" + rows('"{}",{},blurred\n'),
     "title": "My photos\n\nImage;Class\n" + rows("{};{}\n"),
     "no extensions": "id\tbreed\n" + re.sub(r"\.\w+", "", rows("{}\t{}\n")),
     "no extensions or header": re.sub(r"\.\w+", "", CLEAN),

@@ -79,6 +79,8 @@ def test_columns_name_a_file_without_a_header(tmp_path):
         (b"a,price\nx,\xe91\n", "column 'price': this is not UTF-8"),
         ("a,price\nx,1\n".encode("utf-16"), "UTF-16"),
         ('{"price": 1}\n{"price": \n', r"row 2 \(line 2\).*one JSON object"),
+        ('// today\n{"price": 1}', r"row 1 \(line 1\).*one JSON object"),
+        ("a,P R I C E\nx,1\n", "Did you mean 'P R I C E'"),
         ('[{"price": 1}]', "JSON Lines"),
         (b"PAR1 cut off", "cannot be read"),
         ("a,price\n", "no rows"),
@@ -130,9 +132,9 @@ def test_names_keep_their_training_numbers():
 
 
 def test_numbers_stay_as_they_are():
-    assert np.array_equal(classes(["10", "2.0"]).numbers, [10, 2])
+    assert np.array_equal(classes(["10", "2.0", "1.2e+01"]).numbers, [10, 2, 12])
     assert classes(["1", "0"], ["no", "yes"]).numbers.tolist() == [1, 0]
     assert classes(["1", "-1"], [-1, 1]).numbers.tolist() == [1, 0]
-    for labels in (["1", "-1"], ["0.5", "1"], ["a", ""], ["0", "1", "2", "n/a"]):
+    for labels in (["1", "-1"], ["0.5", "1"], ["a", ""], ["cat", "Cat."], ["0", "1", "2", "n/a"]):
         with pytest.raises(DataError, match=r"classes=|missing"):
             classes(labels)

@@ -218,6 +218,7 @@ def test_labels_weights_missing_values_and_kept_columns(tmp_path):
     ("column", "value", "message"),
     [
         ("price", "cheap", "'cheap' is not a number"),
+        ("price", "2,5", 'decimal=","'),
         ("price", float("inf"), "not a finite"),
         ("click", None, "missing label"),
         ("click", "yes", "classes="),
