@@ -1,89 +1,183 @@
-"""Putting an export's files in place, without harm to any other file."""
+"""An export's files, local or remote: reading them, and replacing them without harm to others."""
 
 import os
+import posixpath
 import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 import yaml
 
 from fleettrain.errors import CheckpointError
-from fleettrain.storage import saves
+from fleettrain.storage.arrays import CHUNK_BYTES
+from fleettrain.storage.folder import Folder, Location
+from fleettrain.storage.series import Series
 
+FORMAT = 1
 MANIFEST = ".export.yaml"
+WEIGHTS, INCREMENT = ".pdiparams", ".increment"
+# Paddle 3 writes the graph as .json, and 2.6 as .pdmodel. A model without weights has only that.
+SUFFIXES = (".json", ".pdmodel", WEIGHTS, ".pdiparams.info", INCREMENT)
 
 
-def check_free(folder: Path, name: str, possible: list[str]) -> dict[str, str]:
-    """Refuse if any of the `possible` files is there, and is not from an export called `name`.
+class Files:
+    """The files whose names start with `path`, or `path` itself if it ends in .onnx."""
 
-    Files that this Paddle would not write count too, since loading would mix them with ours.
-    Returns the checksums of those that are there.
-    """
-    is_step = re.fullmatch(r"step-\d+|best", folder.name)
-    if is_step and any(folder.parent.glob(f"step-*/{saves.MANIFEST}")):
-        raise CheckpointError(
-            f"{folder} stands for a checkpoint, which the run may replace: export to another folder"
-        )
-    earlier, found = _earlier(folder / (name + MANIFEST)), {}
-    for file in possible:
-        if not os.path.lexists(folder / file):
-            continue
-        if file not in earlier["files"] or not (folder / file).is_file():
-            raise _foreign(folder / file)
-        found[file] = _checksum(folder / file)
+    def __init__(self, path: Location) -> None:
+        location = os.fspath(path)
+        # Options stay at the end, as in hdfs://host/serving/ctr?replication=2.
+        start, *options = location.partition("?") if "://" in location else [location]
+        parent, name = posixpath.split(start)
+        if parent.endswith(":"):  # nothing but a bucket or a host
+            parent, name = start, ""
+        self.folder, self.name = Folder((parent or ".") + "".join(options)), name or "model"
+        self.stem = self.name.removesuffix(".onnx")
+        self.is_local = "://" not in str(self.folder)
+
+    def __str__(self) -> str:
+        """The location, without any password in it."""
+        return posixpath.join(str(self.folder), self.name)
+
+    def exist(self) -> bool:
+        return self.name + MANIFEST in self.folder.names()
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.exist():
+            raise CheckpointError(
+                f"there is no export at {self}. Give the path that trainer.export was given"
+            )
+        content = self._earlier()
+        if content.get("format", FORMAT) != FORMAT:
+            raise CheckpointError(f"{self} was written by a later fleettrain. Upgrade this one")
+        if any(len(sums) > 1 for sums in content.get("checksums", {}).values()):
+            raise CheckpointError(
+                f"{self} is being replaced, or that was cut short. Try again, or export again"
+            )
+        return content
+
+    def fetch(self, manifest: dict[str, Any], suffix: str, scratch: Path) -> Path:
+        """One of the files, verified, on this host. A remote one is copied into `scratch`."""
+        file = self.stem + suffix
+        with self.folder.open(file) as source:
+            if self.is_local:
+                path, found = Path(str(self.folder), file), checksum(_chunks(source))
+            else:
+                path = Path(tempfile.mkdtemp(dir=scratch), file)
+                with path.open("wb") as copy:
+                    found = checksum(chunk for chunk in _chunks(source) if copy.write(chunk))
         # The first exports recorded no checksums.
-        if "checksums" in earlier and found[file] not in earlier["checksums"].get(file, ()):
-            raise _foreign(folder / file)
-    return found
+        if "checksums" in manifest and [found] != manifest["checksums"].get(file):
+            raise CheckpointError(
+                f"{self} is damaged or still being written: {file} does not match its checksum. "
+                "Try again, or export again"
+            )
+        return path
+
+    def check_free(self, verify: bool = True) -> dict[str, str]:
+        """Refuse if a file of this name is there, and is not from an export of this name.
+
+        Files that this Paddle would not write count too, since loading would mix them with ours.
+        Returns the checksums of those that are there, unless `verify` is false.
+        """
+        parent, last = posixpath.split(str(self.folder) if self.is_local else self.folder.url)
+        if re.fullmatch(r"step-\d+|best", last) and Series(parent).steps():
+            raise CheckpointError(
+                f"{self.folder} stands for a checkpoint, which the run may replace: export to "
+                "another folder"
+            )
+        names, found = self.folder.names(), {}
+        earlier = self._earlier() if self.name + MANIFEST in names else {"files": []}
+        possible = [self.name] if self.name != self.stem else [self.stem + s for s in SUFFIXES]
+        for file in (file for file in possible if file in names):
+            no_file = self.is_local and not Path(str(self.folder), file).is_file()
+            if file not in earlier["files"] or no_file:
+                raise self._foreign(file)
+            if verify:
+                with self.folder.open(file) as source:
+                    found[file] = checksum(_chunks(source))
+                if "checksums" in earlier and found[file] not in earlier["checksums"].get(file, ()):
+                    raise self._foreign(file)
+        return found
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A local folder for the new files. An earlier export stays until they are whole."""
+        try:
+            self.check_free(verify=False)  # before the slow part
+            beside = str(self.folder) if self.is_local else None
+            if beside:
+                os.makedirs(beside, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as scratch:
+                yield Path(scratch)
+        except OSError as error:
+            raise CheckpointError(f"cannot export to {self}: {error}") from error
+
+    def publish(self, written: dict[str, Path], manifest: dict[str, Any]) -> None:
+        """Put the files `written` in `scratch`, by suffix, in place of an earlier export."""
+        old = self.check_free()
+        new = {self.stem + suffix: file_checksum(path) for suffix, path in written.items()}
+        scratch = next(iter(written.values())).with_name("manifest")
+
+        def record(files: list[str], *sources: dict[str, str]) -> None:
+            checksums = {file: [sums[file] for sums in sources if file in sums] for file in files}
+            content = {**manifest, "files": files, "checksums": checksums}
+            text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None)
+            scratch.write_text(text, "utf-8")
+            self._move({self.name + MANIFEST: scratch})
+
+        with nullcontext() if self.is_local else self.folder.claimed():
+            # If this is killed halfway, the next export still knows both sets of files as its own.
+            record(list({**new, **old}), new, old)
+            self._move({self.stem + suffix: path for suffix, path in written.items()})
+            self.folder.delete(old.keys() - new.keys())  # a loader might prefer another Paddle's
+            record(list(new), new)
+
+    def _move(self, paths: dict[str, Path]) -> None:
+        if self.is_local:
+            for file, path in paths.items():
+                os.replace(path, Path(str(self.folder), file))
+            return
+        for file, path in paths.items():  # the slow part, during which the old files stay whole
+            with path.open("rb") as source:
+                self.folder.write(f".export-{file}", _chunks(source))
+        for file in paths:
+            self.folder.rename(f".export-{file}", file)
+
+    def _earlier(self) -> dict[str, Any]:
+        with self.folder.open(self.name + MANIFEST) as file:
+            text = file.read()
+        try:
+            content = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise self._foreign(self.name + MANIFEST) from error
+        ours = isinstance(content, dict) and "fleettrain" in content
+        if not ours or not isinstance(content.get("files"), list):
+            raise self._foreign(self.name + MANIFEST)
+        return content
+
+    def _foreign(self, file: str) -> CheckpointError:
+        return CheckpointError(
+            f"{posixpath.join(str(self.folder), file)} exists, and is not as an export left it. "
+            "Export under another name, or move that file away"
+        )
 
 
-def publish(
-    folder: Path, name: str, possible: list[str], written: dict[str, Path], manifest: dict[str, Any]
-) -> None:
-    """Move the `written` files to their names in `folder`, in place of an earlier export."""
-    old, new = check_free(folder, name, possible), {f: _checksum(p) for f, p in written.items()}
-    scratch = next(iter(written.values())).with_name("manifest")
-
-    def record(files: list[str], *sources: dict[str, str]) -> None:
-        checksums = {file: [sums[file] for sums in sources if file in sums] for file in files}
-        content = {**manifest, "files": files, "checksums": checksums}
-        text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None)
-        scratch.write_text(text, "utf-8")
-        os.replace(scratch, folder / (name + MANIFEST))
-
-    # If this is killed halfway, the next export still knows both sets of files as its own.
-    record(list({**new, **old}), new, old)
-    for file, path in written.items():
-        os.replace(path, folder / file)
-    for file in old.keys() - new.keys():  # another Paddle's, which a loader might prefer
-        (folder / file).unlink()
-    record(list(new), new)
-
-
-def _earlier(path: Path) -> dict[str, Any]:
-    if not os.path.lexists(path):
-        return {"files": []}
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise _foreign(path) from error
-    ours = isinstance(content, dict) and "fleettrain" in content
-    if not ours or not isinstance(content.get("files"), list):
-        raise _foreign(path)
-    return content
-
-
-def _checksum(path: Path) -> str:
+def checksum(chunks: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()
 
 
-def _foreign(path: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{path} exists, and is not as an export left it. Export under another name, or move "
-        "that file away"
-    )
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum(_chunks(file))
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, CHUNK_BYTES), b"")

@@ -1,27 +1,28 @@
 """Writing an inference model."""
 
-import os
-import tempfile
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from fleettrain.compat import jit
+from fleettrain.compat.tensors import view
 from fleettrain.core.objective import Objective
 from fleettrain.core.roles import Roles
 from fleettrain.core.seen import type_name
 from fleettrain.core.state import State
-from fleettrain.errors import CheckpointError, ConfigError
-from fleettrain.export import files
-from fleettrain.export.signature import input_specs, named_leaves
+from fleettrain.errors import ConfigError
+from fleettrain.export import increments
+from fleettrain.export.files import FORMAT, WEIGHTS, Files, checksum
+from fleettrain.export.signature import input_specs, named_leaves, raw_fields
 from fleettrain.sparse.training.detect import TableLayer
+from fleettrain.storage.folder import Location
 from fleettrain.utils import tree
+from fleettrain.utils.log import say
 from fleettrain.utils.version import __version__
-
-FORMAT = 1
 
 
 def _entry(name: str, tensor: Any) -> dict[str, Any]:
@@ -29,71 +30,96 @@ def _entry(name: str, tensor: Any) -> dict[str, Any]:
     return {"name": name, "dtype": type_name(tensor.dtype), "shape": shape}
 
 
-def _has_tables(model: paddle.nn.Layer) -> bool:
-    return any(isinstance(layer, TableLayer) for layer in model.sublayers(include_self=True))
+def _tables(model: paddle.nn.Layer) -> dict[str, TableLayer]:
+    layers = model.named_sublayers(include_self=True)
+    return {name: layer for name, layer in layers if isinstance(layer, TableLayer)}
 
 
 def export(
     state: State,
     objective: Objective,
-    path: str | os.PathLike[str],
-    *,
+    path: Location,
     input_spec: Any = None,
     vocabulary: dict[str, Any] | None = None,
+    since: Location | None = None,
+    replace: bool = True,
 ) -> None:
     """Write the files whose names start with `path`, or `path` itself if it ends in .onnx.
 
-    The class names in the training data's `vocabulary` go into the YAML file.
+    Args:
+        vocabulary: of the training data. Its class names and how it makes inputs are recorded.
+        since: the export to which this one is an increment.
+        replace: False leaves an earlier export at `path` as it is.
     """
-    location = os.fspath(path)
-    if "://" in location:
-        raise ConfigError("export writes to a local path. Copy the files to their store afterwards")
-    folder, name = os.path.split(os.path.expanduser(location))
+    model, vocabulary = objective.model, vocabulary or {}
+    if not replace and state.group.broadcast(state.on_main(lambda: Files(path).exist())):
+        if state.is_main:
+            say(f"leaving the export {Files(path)} as it is, since this data was learned earlier")
+        return
+    if input_spec is None and callable(own := getattr(model, "input_spec", None)):
+        input_spec = own()
     roles, inputs = input_specs(state.group, objective.fields, input_spec)
-    classes = (vocabulary or {}).get("classes")
-    extra = {"classes": {str(k): int(number) for k, number in classes.items()}} if classes else {}
-    state.on_main(
-        lambda: _write(objective.model, roles, inputs, Path(folder), name or "model", extra)
-    )
+    extra: dict[str, Any] = {}
+    if classes := vocabulary.get("classes"):
+        extra["classes"] = {str(name): int(number) for name, number in classes.items()}
+    if reader := vocabulary.get("inputs"):
+        fields = raw_fields(inputs, objective.fields.forward.positional, reader)
+        extra["raw"] = {"reader": reader, "fields": fields}
+    state.on_main(lambda: _write(model, roles, inputs, Files(path), since, extra))
 
 
 def _write(
     model: paddle.nn.Layer,
     roles: Roles,
     inputs: Any,
-    folder: Path,
-    name: str,
+    target: Files,
+    since: Location | None,
     extra: dict[str, Any],
 ) -> None:
-    stem = name.removesuffix(".onnx")
-    as_onnx = stem != name
-    if as_onnx and _has_tables(model):
+    as_onnx = target.stem != target.name
+    if as_onnx and _tables(model):
         raise ConfigError("ONNX cannot look up a SparseEmbedding's ids. Leave .onnx off the path")
+    if as_onnx and since is not None:
+        raise ConfigError("an ONNX file cannot be an increment. Leave since= out")
     if as_onnx and not find_spec("paddle2onnx"):
         raise ConfigError("export to ONNX needs paddle2onnx: install the extra `onnx`")
-    possible = [stem + suffix for suffix in ([".onnx"] if as_onnx else jit.SUFFIXES)]
-    try:
-        files.check_free(folder, name, possible)  # before the slow part
-        folder.mkdir(parents=True, exist_ok=True)
-        # An earlier export stays as it is until this one is whole.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-            prefix = os.path.join(scratch, "model")
-            signature = _trace(model, roles, inputs, prefix)
-            if as_onnx:
-                jit.to_onnx(prefix)
-            suffixes = [".onnx"] if as_onnx else jit.suffixes(prefix)
-            manifest = {
-                "format": FORMAT,
-                "fleettrain": __version__,
-                "paddle": paddle.__version__,
-                "files": [stem + suffix for suffix in suffixes],
-                **signature,
-                **extra,
-            }
-            written = {stem + suffix: Path(prefix + suffix) for suffix in suffixes}
-            files.publish(folder, name, possible, written, manifest)
-    except OSError as error:
-        raise CheckpointError(f"cannot export to {folder / name}: {error}") from error
+    chain = None if since is None else increments.chain_of(Files(since))
+    with target.scratch() as scratch:
+        prefix = str(scratch / "model")
+        versions = {"format": FORMAT, "fleettrain": __version__, "paddle": paddle.__version__}
+        with _frozen(model):
+            manifest = {**versions, "files": [], **_trace(model, roles, inputs, prefix), **extra}
+            manifest |= {} if as_onnx else _contents(model, Path(prefix + WEIGHTS))
+        if as_onnx:
+            jit.to_onnx(prefix)
+        suffixes = [".onnx"] if as_onnx else jit.suffixes(prefix)
+        written = {suffix: Path(prefix + suffix) for suffix in suffixes}
+        if chain:
+            increments.write(target, chain, written, manifest, scratch)
+        else:
+            target.publish(written, manifest)
+
+
+def _frozen(model: paddle.nn.Layer) -> AbstractContextManager[None]:
+    if not _tables(model):
+        return nullcontext()
+    from fleettrain.export.frozen_tables import frozen_tables
+
+    return frozen_tables(model)
+
+
+def _contents(model: paddle.nn.Layer, weights: Path) -> dict[str, Any]:
+    """What an increment needs of the export that it follows. The tables are frozen."""
+    tables = {
+        name: increments.Table(view(layer.frozen_table.keys), view(layer.frozen_table.weights))
+        for name, layer in _tables(model).items()
+    }
+    # Not from the files, whose generated names differ between processes with equal weights.
+    arrays = (view(tensor) for _, tensor in sorted(model.state_dict().items()))
+    return {
+        "id": checksum(np.ascontiguousarray(array).reshape(-1).view("u1") for array in arrays),
+        "tables": increments.locate(tables, weights) if tables else {},
+    }
 
 
 def _trace(model: paddle.nn.Layer, roles: Roles, inputs: Any, prefix: str) -> dict[str, Any]:
@@ -113,23 +139,17 @@ def _trace(model: paddle.nn.Layer, roles: Roles, inputs: Any, prefix: str) -> di
         outputs[:] = [_entry(name, tensor) for name, tensor in found]
         return [tensor for _, tensor in found]
 
-    tables: Any = nullcontext()
-    if _has_tables(model):
-        from fleettrain.export.frozen_tables import frozen_tables
-
-        tables = frozen_tables(model)
     entries = [_entry(spec.name, spec) for spec in specs]
-    with tables:
-        try:
-            jit.save(model, run, specs, prefix)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            taken = ", ".join("{name}: {dtype} {shape}".format(**entry) for entry in entries)
-            raise ConfigError(
-                f"{type(model).__name__} cannot be made a static graph that takes {taken}. Its "
-                "forward must compute with Paddle's operations, on tensors that are parameters or "
-                "registered buffers. If it needs a fixed size, give that in input_spec=. "
-                f"Paddle said: {type(error).__name__}: {error}"
-            ) from error
+    try:
+        jit.save(model, run, specs, prefix)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        taken = ", ".join("{name}: {dtype} {shape}".format(**entry) for entry in entries)
+        raise ConfigError(
+            f"{type(model).__name__} cannot be made a static graph that takes {taken}. Its "
+            "forward must compute with Paddle's operations, on tensors that are parameters or "
+            "registered buffers. If it needs a fixed size, give that in input_spec=. "
+            f"Paddle said: {type(error).__name__}: {error}"
+        ) from error
     return {"inputs": entries, "outputs": outputs}

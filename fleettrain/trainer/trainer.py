@@ -312,19 +312,22 @@ class Trainer:
         path: str | os.PathLike[str],
         *,
         input_spec: InputSpec | Sequence[InputSpec] | Mapping[str, InputSpec] | None = None,
+        since: str | os.PathLike[str] | None = None,
     ) -> None:
         """Write a Paddle inference model, which runs without fleettrain or the model's code.
 
         Args:
-            path: the start of the files' names, as in `paddle.jit.save`. One that ends in ".onnx"
-                gives an ONNX file.
+            path: the start of the files' names, as in `paddle.jit.save`, local or an fsspec URL.
+                One that ends in ".onnx" gives an ONNX file.
             input_spec: the inputs' shapes and types, laid out like a batch without its labels.
                 Left out, those of the data that the model has seen.
+            since: the path of an earlier export. This one is then an increment to it, which holds
+                of the tables only the rows that changed or left. See `fleettrain.serving`.
         """
         from fleettrain.export.writer import export
 
         with self._call("export") as run, run.trained_weights():
-            export(run.state, run.objective, path, input_spec=input_spec, vocabulary=run.vocabulary)
+            export(run.state, run.objective, path, input_spec, run.vocabulary, since)
 
     @contextmanager
     def _call(self, name: str) -> Iterator[Run]:
