@@ -42,17 +42,17 @@ def export(
     input_spec: Any = None,
     vocabulary: dict[str, Any] | None = None,
     since: Location | None = None,
-    replace: bool = True,
+    outdated: bool = False,
 ) -> None:
     """Write the files whose names start with `path`, or `path` itself if it ends in .onnx.
 
     Args:
         vocabulary: of the training data. Its class names and how it makes inputs are recorded.
         since: the export to which this one is an increment.
-        replace: False leaves an earlier export at `path` as it is.
+        outdated: the last `fit` repeated an earlier day, so an export at `path` stays as it is.
     """
     model, vocabulary = objective.model, vocabulary or {}
-    if not replace and state.group.broadcast(state.on_main(lambda: Files(path).exist())):
+    if outdated and state.group.broadcast(state.on_main(lambda: Files(path).exist())):
         if state.is_main:
             say(f"leaving the export {Files(path)} as it is, since this data was learned earlier")
         return

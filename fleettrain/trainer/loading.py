@@ -31,7 +31,7 @@ def load(run: Run, path: Location, strict: bool, optimizer: bool) -> None:
     else:
         taken = _apply_what_fits(run, wanted, parts, os.fspath(path))
     mark_loaded(parameter for name, parameter in model.named_parameters() if name in taken)
-    run.unreached, run.loaded_optimizer = False, None
+    run.unreached, run.outdated, run.loaded_optimizer = False, False, None
     if optimizer:
         kept = state.on_main(lambda: _optimizer_of(run, path, tree, taken))
         run.loaded_optimizer = kept or Snapshot(None, iter(()))

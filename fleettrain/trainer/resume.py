@@ -9,7 +9,7 @@ from fleettrain.compat import rate
 from fleettrain.core.state import Snapshot
 from fleettrain.data.identity import difference
 from fleettrain.errors import CheckpointError
-from fleettrain.trainer import saving, snapshot
+from fleettrain.trainer import growth, learned, saving, snapshot
 from fleettrain.trainer.call import TABLE, FitCall, combined, digest
 from fleettrain.trainer.run import Run
 
@@ -25,14 +25,19 @@ class Resumer:
     #: Whether an earlier run of the script finished this call, and went on to another.
     passed_over: bool = False
     _record: dict[str, Any] | None = None  # of a call that is passed over
+    _repeated: bool = False  # its data was learned before the newest checkpoint's
+
+    def __post_init__(self) -> None:
+        self.run.outdated = False
 
     def finished(self) -> dict[str, Any] | None:
         """The record of this call, for the snapshots of later ones."""
         if self.passed_over or not self.run.hooks.has("on_restore"):
             return self._record
-        state = self.run.state
-        steps = {"first_step": self.call.first_step, "last_step": state.step}
-        return {**self.call.record(), **steps, "history": copy.deepcopy(state.history)}
+        run, record, progress = self.run, self.call.record(), snapshot.progress(self.run, self.call)
+        run.learned = learned.added(run.learned, learned.entry(record, progress))
+        steps = {"first_step": progress["first_step"], "last_step": progress["step"]}
+        return {**record, **steps, "history": progress["history"], "repeated": self._repeated}
 
     def snapshot(self) -> Snapshot:
         return snapshot.take(self.run, self.call)
@@ -47,7 +52,7 @@ class Resumer:
         run, state, index = self.run, self.run.state, len(self.run.finished)
         found = state.group.broadcast(tree and {key: tree.get(key) for key in ("progress", "run")})
         # What an earlier call of `fit` saved is no newer than what this process holds.
-        if not found or found["progress"]["fit_index"] < index:
+        if not found or (found["progress"]["fit_index"] < index and not self._follows_repeat()):
             return False
         progress, saved = found["progress"], found["run"]
         age = progress["step"], progress["epoch"], len(progress["history"])
@@ -57,24 +62,59 @@ class Resumer:
         later = progress["fit_index"] > index
         # The first release recorded no calls, so its checkpoints are taken on trust.
         record = saved and (saved["finished"][index] if later else saved["call"])
+        goes_on = new_data == "continue"
+        if goes_on and later and record and not self._replays(record):
+            record, later = saved["call"], False
         run.id = saved["id"] if saved else run.id
-        run.unreached = self.passed_over = False
+        run.unreached = self.passed_over = self._repeated = False
         self.call.started_from = record and record["loaded"]
 
-        if record and self._is_another_call(record, tree, new_data):
-            self._apply(tree, parts, new_data=True)
-            run.begin_epoch()
-            state.history = []
-            self.call.first_step, self.call.first_epoch = state.step, state.epoch
+        if record and (cause := self._other_call(record, tree, new_data)):
+            self._go_on(tree, parts, learned.entry(record, progress), cause)
         elif later:
             self._pass_over(record, tree, parts, earlier)
         else:
             self._apply(tree, parts)
-        state.stopping = self.passed_over
+        state.stopping = self.passed_over or self._repeated
+        run.outdated = goes_on and state.stopping
         return True
 
-    def _is_another_call(self, record: dict[str, Any], tree: Any, new_data: str) -> bool:
-        """Raises unless the script allows for the difference."""
+    def _follows_repeat(self) -> bool:
+        """Whether the last call took no step, and so left this process at the newest checkpoint."""
+        return bool(self.run.finished and (self.run.finished[-1] or {}).get("repeated"))
+
+    def _replays(self, record: dict[str, Any]) -> bool:
+        """Whether this is the call that trained at the same place in an earlier run's script."""
+        same = not difference(record["data"], self.call.identify())
+        trained = not (record.get("repeated") or self._follows_repeat())
+        return same and trained and record["seed"] == self.call.seed
+
+    def _go_on(self, tree: Any, parts: Iterable[Any], last: learned.Entry, cause: str) -> None:
+        """Start from the checkpoint of another call, unless this one's data is learned already."""
+        run, call, state = self.run, self.call, self.run.state
+        tree, parts = state.on_main(lambda: growth.grown(run, tree, parts)) or (None, ())
+        self._apply(tree, parts, new_data=True)
+        run.begin_epoch()
+        run.learned = learned.added(run.learned, last)
+        call.first_step, call.first_epoch = state.step, state.epoch
+        known = learned.find(run.learned, call.identify(), call.seed)
+        self._repeated, state.history = (
+            bool(known),
+            copy.deepcopy(known["results"] if known else []),
+        )
+        if known:
+            run.say(
+                "not training: this data was learned in steps {} to {}".format(*known["steps"])
+                + ", in part, before other data came" * known["cut_short"]
+                + f". The model has the newest weights, of step {state.step}. To learn it once "
+                "more, give the Trainer another seed"
+            )
+        else:
+            cut = ". The rest of the checkpoint's own data stays unlearned" * last["cut_short"]
+            run.say(f"training on from step {state.step}: the checkpoint {cause}{cut}")
+
+    def _other_call(self, record: dict[str, Any], tree: Any, new_data: str) -> str | None:
+        """How the record is of another call, if it is. Raises unless the script allows for that."""
         run, call = self.run, self.call
         data = difference(record["data"], call.identify())
         other_weights = run.state.group.broadcast(tree and self._other_weights(record, tree))
@@ -85,7 +125,7 @@ class Resumer:
         elif other_weights:
             cause = "did not start from the weights that the script has loaded"
         else:
-            return False
+            return None
         if new_data != "continue":
             raise CheckpointError(
                 f"the checkpoint {cause}. For a new run, give Checkpoint another folder. To train "
@@ -93,11 +133,7 @@ class Resumer:
             )
         if other_weights:
             run.say("the checkpoint's weights replace those that the script has loaded")
-        if another := bool(data) or record["seed"] != call.seed:
-            run.say(
-                f"training on from step {self.newest and self.newest[0]}: the checkpoint {cause}"
-            )
-        return another
+        return cause if data or record["seed"] != call.seed else None
 
     def _other_weights(self, record: dict[str, Any], tree: Any) -> bool:
         own, saved = self.call.loaded, tree["model"]

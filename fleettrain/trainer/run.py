@@ -58,6 +58,8 @@ class Run:
         self.finished: list[dict[str, Any] | None] = []
         self.is_replaying = False  # the last call was passed over, for a later one's checkpoint
         self.unreached = False  # the model has weights that the script has not got to yet
+        self.learned: list[dict[str, Any]] = []  # the data of earlier calls, in any process
+        self.outdated = False  # the last call repeated an earlier day, so its export is not news
         self._known = self._parameter_names()
 
     @property

@@ -32,19 +32,13 @@ def take(run: Run, call: FitCall) -> Snapshot:
             evaluated = get_weights(state.model) if state.is_main else None
     if not state.is_main:
         return Snapshot(None, iter(()))
-    progress = {
-        **{name: getattr(state, name) for name in _OF_THE_STATE},
-        "position": run.position,
-        "fit_index": len(run.finished),
-        "first_step": call.first_step,
-        "first_epoch": call.first_epoch,
-    }
     tree = {
         "model": get_weights(state.model),
         **saving.about_the_data(run),
         "optimizer": optimizer,
-        "progress": copy.deepcopy(progress),
+        "progress": progress(run, call),
         "run": {"id": run.id, "call": record, "finished": list(run.finished)},
+        "learned": run.learned,
         "tallies": metrics,
         "callbacks": {
             name: map_leaves(_host_copy, saved)
@@ -57,6 +51,17 @@ def take(run: Run, call: FitCall) -> Snapshot:
     return Snapshot(tree, run.engine.parts(with_optimizer=True))
 
 
+def progress(run: Run, call: FitCall) -> dict[str, Any]:
+    """Where training stands."""
+    return {
+        **{name: copy.deepcopy(getattr(run.state, name)) for name in _OF_THE_STATE},
+        "position": run.position,
+        "fit_index": len(run.finished),
+        "first_step": call.first_step,
+        "first_epoch": call.first_epoch,
+    }
+
+
 def apply(run: Run, call: FitCall, tree: Any, parts: Iterable[Any]) -> None:
     """On every rank, each with the tree: take all of a snapshot but the learning rate."""
     saving.apply(run, {**tree, "model": tree.get("training_model", tree["model"])}, parts, True)
@@ -64,7 +69,7 @@ def apply(run: Run, call: FitCall, tree: Any, parts: Iterable[Any]) -> None:
     progress = tree["progress"]
     for name in _OF_THE_STATE:
         setattr(run.state, name, copy.deepcopy(progress[name]))
-    run.position = progress["position"]
+    run.position, run.learned = progress["position"], tree.get("learned", [])
     call.first_step, call.first_epoch = progress["first_step"], progress["first_epoch"]
     run.tracker = run.new_tracker()
     run.tracker.load(tree["tallies"])

@@ -327,7 +327,7 @@ class Trainer:
         from fleettrain.export.writer import export
 
         with self._call("export") as run, run.trained_weights():
-            export(run.state, run.objective, path, input_spec, run.vocabulary, since)
+            export(run.state, run.objective, path, input_spec, run.vocabulary, since, run.outdated)
 
     @contextmanager
     def _call(self, name: str) -> Iterator[Run]:
