@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from fleettrain.callbacks.checkpoint import Checkpoint as Checkpoint
     from fleettrain.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from fleettrain.callbacks.ema import EMA as EMA
+    from fleettrain.callbacks.loggers.base import Logger as Logger
+    from fleettrain.callbacks.loggers.csv import CSV as CSV
+    from fleettrain.callbacks.loggers.mlflow import MLflow as MLflow
+    from fleettrain.callbacks.loggers.tensorboard import TensorBoard as TensorBoard
     from fleettrain.callbacks.loggers.visualdl import VisualDL as VisualDL
     from fleettrain.callbacks.plugins import make_callback as make_callback
     from fleettrain.callbacks.profiler import Profiler as Profiler
@@ -19,14 +23,18 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "AMP": "amp",
+    "CSV": "loggers.csv",
     "Callback": "base",
     "Checkpoint": "checkpoint",
     "EMA": "ema",
     "EarlyStopping": "early_stopping",
+    "Logger": "loggers.base",
+    "MLflow": "loggers.mlflow",
     "Profiler": "profiler",
     "ProgressBar": "progress",
     "Recompute": "recompute",
     "StandIn": "base",
+    "TensorBoard": "loggers.tensorboard",
     "VisualDL": "loggers.visualdl",
     "make_callback": "plugins",
 }

@@ -35,7 +35,7 @@ def make_callback(name: str, /, **arguments: Any) -> "Callback":
 
 
 def _find(name: str) -> Any:
-    built_in = set(callbacks.__all__) - {"Callback", "StandIn", "make_callback"}
+    built_in = set(callbacks.__all__) - {"Callback", "Logger", "StandIn", "make_callback"}
     if name in built_in:
         return getattr(callbacks, name)
     plugins = metadata.entry_points(group=GROUP)

@@ -1,5 +1,6 @@
 """Progress on the main rank."""
 
+import importlib.util
 import sys
 import time
 from collections.abc import Mapping
@@ -19,9 +20,27 @@ def _format(metrics: Mapping[str, Any]) -> str:
     return ", ".join(f"{k} {v:.4g}" for k, v in metrics.items() if isinstance(v, float))
 
 
-class ProgressBar(Callback):
-    """A bar on a terminal; in a log file, a plain line every `log_seconds`. One line per epoch.
+def _place(state: State) -> str:
+    return f"step {state.epoch_step}" + (f"/{total}" if (total := state.steps_per_epoch) else "")
 
+
+def _kind_of_bar() -> Any:
+    """The class that draws a live bar here, or None in a log."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    if not (shell and (hasattr(shell, "kernel") or "IPKernelApp" in shell.config)):
+        return tqdm if sys.stderr.isatty() else None
+    if importlib.util.find_spec("ipywidgets") is None:
+        return tqdm  # a notebook redraws a line of text too
+    from tqdm import notebook
+
+    return notebook.tqdm
+
+
+class ProgressBar(Callback):
+    """A bar on a terminal or in Jupyter; in a log file, a plain line every `log_seconds`.
+
+    Each epoch, and each validation within one, leaves a line.
     The Trainer adds one unless it has `progress=False`.
     """
 
@@ -33,8 +52,9 @@ class ProgressBar(Callback):
         self._began = self._shown = self._stepped = time.monotonic()
         self._rows = self._steps = 0
         self._title = f"epoch {state.epoch + 1}" + (f"/{state.epochs}" if state.epochs else "")
-        if state.is_main and sys.stderr.isatty():
-            self._bar = tqdm(
+        self._ended = False
+        if state.is_main and (bar := _kind_of_bar()):
+            self._bar = bar(
                 desc=self._title,
                 total=state.steps_per_epoch,
                 initial=state.epoch_step,
@@ -61,11 +81,18 @@ class ProgressBar(Callback):
             left = tqdm.format_interval(
                 (now - self._began) / self._steps * (total - state.epoch_step)
             )
-            say(f"{self._title} step {state.epoch_step}/{total}: {text}, {left} left")
+            say(f"{self._title} {_place(state)}: {text}, {left} left")
         else:
-            say(f"{self._title} step {state.epoch_step}: {text}")
+            say(f"{self._title} {_place(state)}: {text}")
+
+    def on_results(self, state: State) -> None:
+        if state.is_main and not self._ended:
+            say(f"{self._title} {_place(state)}: {_format(state.metrics)}, {self._speed()}")
+        pause = time.monotonic() - self._stepped  # validation is no part of the speed
+        self._began, self._stepped = self._began + pause, self._stepped + pause
 
     def on_epoch_end(self, state: State) -> None:
+        self._ended = True
         self._close()
         if state.is_main:
             say(f"{self._title}: {_format(state.metrics)}, {self._speed()}")
@@ -81,5 +108,6 @@ class ProgressBar(Callback):
 
     def _close(self) -> None:
         if self._bar is not None:
+            self._bar.n = self._bar.total or self._bar.n  # or a notebook keeps it, in red
             self._bar.close()
             self._bar = None

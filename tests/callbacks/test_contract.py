@@ -14,8 +14,8 @@ from tests.callbacks import runs
 
 CLASSES = [getattr(callbacks, name) for name in callbacks.__all__]
 NAMES = [c.__name__ for c in CLASSES if isinstance(c, type) and issubclass(c, Callback)]
-NAMES.remove("Callback")
-NEEDED = {"Checkpoint": "dir", "VisualDL": "logdir"}
+NAMES = [name for name in NAMES if name not in ("Callback", "Logger", "MLflow")]  # see test_loggers
+NEEDED = {"Checkpoint": "dir", "CSV": "path", "TensorBoard": "logdir", "VisualDL": "logdir"}
 
 
 def exercise(name, folder):
