@@ -4,7 +4,7 @@ What belongs to the rows is what grows with them. Where all batches are of one s
 unclear, a trial batch of another size shows it. Its values are not part of the result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,47 +34,61 @@ def _is_unclear(parts: list[Part], nested: bool) -> bool:
         return several and (rows in first.shape[1:] or (nested and _is_constant(parts)))
     if isinstance(first, Ragged) or not isinstance(first, (tuple, list, Mapping)):
         return False
-    if _may_be_rows(first, rows):
+    if may_be_rows(first, rows):
         arrays = any(isinstance(leaf, np.ndarray) for leaf in tree.leaves(first))
         return several and (arrays or _is_batched(first, rows))
-    return any(_is_unclear(_pieces(parts, key), nested=True) for key in _keys(first))
+    return any(_is_unclear(pieces(parts, key), nested=True) for key in keys_of(first))
 
 
-def join(parts: list[Part], trials: list[Part], name: str = "the output") -> Any:
-    """Join `parts`, with `trials` as further evidence of their form. `name` is for errors."""
+def join(
+    parts: list[Part], trials: list[Part], name: str = "the output", rows_first: bool = False
+) -> Any:
+    """Join `parts`, with `trials` as further evidence of their form. `name` is for errors.
+
+    With `rows_first`, as for a table, every array and list of the result has one item for each row.
+    """
     known = [part for part in parts + trials if part.value is not None]
     if all(part.value is None for part in parts):
         return None
     first = known[0].value
     if isinstance(first, Ragged):
         return _join_ragged(parts, name)
-    if all(_may_be_rows(*part) for part in known) and _is_rows(known, len(parts), name):
+    if all(may_be_rows(*part) for part in known) and _is_rows(known, len(parts), name):
         return [row for value, rows in parts for row in ([None] * rows if value is None else value)]
     if not isinstance(first, (tuple, list, Mapping)):
-        return _join_leaves(parts, [trial for trial in trials if trial.value is not None], name)
+        trials = [trial for trial in trials if trial.value is not None]
+        return _join_leaves(parts, trials, name, rows_first)
     if len({len(p.value) if isinstance(p.value, (tuple, list)) else -1 for p in known}) > 1:
         raise _not_rows(name, known)
-    keys = dict.fromkeys(key for part in parts if part.value for key in _keys(part.value))
-    items = [join(_pieces(parts, key), _pieces(trials, key), f"{name}[{key!r}]") for key in keys]
-    if isinstance(first, Mapping):
+    keys = dict.fromkeys(key for part in parts if part.value for key in keys_of(part.value))
+    items = [
+        join(pieces(parts, key), pieces(trials, key), f"{name}[{key!r}]", rows_first)
+        for key in keys
+    ]
+    return rebuilt(() if rows_first and isinstance(first, list) else first, keys, items)
+
+
+def rebuilt(like: Any, keys: Iterable[Any], items: list[Any]) -> Any:
+    """`items` in the same kind of container as `like`."""
+    if isinstance(like, Mapping):
         return dict(zip(keys, items, strict=True))
-    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
 
 
-def _keys(node: Any) -> Any:
+def keys_of(node: Any) -> Any:
     return node if isinstance(node, Mapping) else range(len(node))
 
 
-def _pieces(parts: list[Part], key: Any) -> list[Part]:
+def pieces(parts: list[Part], key: Any) -> list[Part]:
     """The item `key` of each part, or None where it has none."""
     nodes = (tuple, list, Mapping)
     return [
-        Part(value[key] if isinstance(value, nodes) and key in _keys(value) else None, rows)
+        Part(value[key] if isinstance(value, nodes) and key in keys_of(value) else None, rows)
         for value, rows in parts
     ]
 
 
-def _may_be_rows(value: Any, rows: int) -> bool:
+def may_be_rows(value: Any, rows: int) -> bool:
     return type(value) in (list, tuple) and len(value) == rows
 
 
@@ -84,7 +98,7 @@ def _is_batched(value: Any, rows: int) -> bool:
         return value.shape[:1] == (rows,)
     if not isinstance(value, (tuple, list, Mapping)):
         return False
-    items = [value[key] for key in _keys(value)]
+    items = [value[key] for key in keys_of(value)]
     return any(_is_batched(x, rows) or (type(x) is list and len(x) == rows) for x in items)
 
 
@@ -104,10 +118,11 @@ def _is_rows(known: list[Part], batches: int, name: str) -> bool:
     )
 
 
-def _join_leaves(parts: list[Part], trials: list[Part], name: str) -> Any:
+def _join_leaves(parts: list[Part], trials: list[Part], name: str, rows_first: bool) -> Any:
     if any(part.value is None for part in parts):
         each = [
-            _join_leaves([p], [], name) if p.value is not None else [None] * p.rows for p in parts
+            _join_leaves([p], [], name, rows_first) if p.value is not None else [None] * p.rows
+            for p in parts
         ]
         return [row for rows in each for row in rows]
     if not all(isinstance(p.value, (np.ndarray, np.generic, int, float)) for p in parts + trials):
@@ -120,11 +135,12 @@ def _join_leaves(parts: list[Part], trials: list[Part], name: str) -> Any:
     for axis in range(most):
         if all(value.ndim == most and value.shape[axis] == rows for value, rows in known):
             if len({(*a.shape[:axis], *a.shape[axis + 1 :]) for a in arrays}) == 1:
-                return np.concatenate(arrays, axis)
+                whole = np.concatenate(arrays, axis)
+                return np.moveaxis(whole, axis, 0) if rows_first else whole
             return [row for a in arrays for row in np.moveaxis(a, axis, 0)]  # of other lengths
     if all(value.shape in ((), (1,)) for value, _ in known):  # such as a batch's loss
         return np.repeat(np.stack(arrays), [part.rows for part in parts], 0)
-    if _is_constant(known):  # such as a table of class prototypes
+    if not rows_first and _is_constant(known):  # such as a table of class prototypes
         return arrays[0]
     raise _not_rows(name, known)
 
@@ -135,7 +151,7 @@ def _is_constant(parts: list[Part]) -> bool:
 
 def _join_ragged(parts: list[Part], name: str) -> Ragged:
     if not all(isinstance(v, Ragged) and len(v.lengths) == rows for v, rows in parts):
-        raise _not_rows(f"{name}.lengths", _pieces(parts, 1))
+        raise _not_rows(f"{name}.lengths", pieces(parts, 1))
     return Ragged(*map(np.concatenate, zip(*(part.value for part in parts), strict=True)))
 
 

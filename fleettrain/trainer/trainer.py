@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal
@@ -36,7 +36,7 @@ from fleettrain.trainer.evaluate import evaluate
 from fleettrain.trainer.feed import Feeder
 from fleettrain.trainer.find_lr import FoundRate, Sweep
 from fleettrain.trainer.fitter import Fitter
-from fleettrain.trainer.predict import predict
+from fleettrain.trainer.predict import predict, predict_batches
 from fleettrain.trainer.run import Run
 from fleettrain.trainer.types import Data, LossFunction, Metrics
 from fleettrain.trainer.validation import Evaluation, Validation, sets_of
@@ -163,8 +163,9 @@ class Trainer:
         A further call trains on from where this one ended: on the same data, within the epoch.
 
         Args:
-            data: a tuple or dict of arrays, a `Dataset`, `IterableDataset` or `DataLoader`, or a
-                reader from `fleettrain.data`. Give every rank all of it.
+            data: a tuple or dict of arrays, a list of rows, a `Dataset` or `IterableDataset` of
+                Paddle or Hugging Face, a `DataLoader`, anything with `__len__` and `__getitem__`,
+                or a reader from `fleettrain.data`. Give every rank all of it.
             val_data: the same, to evaluate after each epoch; or a list of named `Validation` sets.
             epochs: counted from the start of this call, across resumes.
             max_steps: optimizer updates, counted in the same way.
@@ -212,17 +213,59 @@ class Trainer:
             return results
 
     def predict(
-        self, data: Data, batch_size: int = 32, *, global_batch_size: int | None = None
+        self,
+        data: Data,
+        batch_size: int = 32,
+        *,
+        global_batch_size: int | None = None,
+        to: str | os.PathLike[str] | None = None,
+        keep: Sequence[str | int] = (),
     ) -> Any:
         """The model's output for every row of `data`, in its order, on every rank.
 
-        The arguments are those of `fit`, and the data may lack its labels. The result is laid out
-        as `forward`'s: a tensor becomes a numpy array, and what is no array a list, one item a row.
+        The result is laid out as `forward`'s: a tensor becomes a numpy array, and what is no array
+        a list, one item a row.
+
+        Args:
+            data, batch_size, global_batch_size: as for `fit`. The data may lack its labels.
+            to: a ".parquet" or ".csv" file, local or an fsspec URL. The main rank writes the result
+                there as it comes, beside the rows' ids or paths, and None is returned.
+            keep: further fields to write to that file, by key or by place in a tuple.
+
+        Example:
+            >>> trainer.predict(ImageFolder("new"), to="scores.parquet")
         """
+        if keep and to is None:
+            raise ConfigError("keep= names fields to write to a file, so it needs to=")
         with self._call("predict") as run:
-            feeder = self._feeder(data, batch_size, global_batch_size, ordered=True)
-            feeder.reader.follow(run.vocabulary)
-            return predict(run, feeder)
+            feeder = self._predicting(data, batch_size, global_batch_size)
+            if to is None:
+                return predict(run, feeder)
+            from fleettrain.trainer.predict_file import predict_to
+
+            return predict_to(run, feeder, to, [keep] if isinstance(keep, str) else keep)
+
+    def predict_batches(
+        self, data: Data, batch_size: int = 32, *, global_batch_size: int | None = None
+    ) -> Generator[Any, None, None]:
+        """`predict` in flat memory: yields the result for one batch of all ranks at a time.
+
+        The arguments are those of `predict`. Between two items the model's mode, gradients and the
+        global generators are the script's own. In a job, take as many items on every rank.
+
+        Example:
+            >>> for embeddings in trainer.predict_batches(documents, 256):
+            ...     index.add(embeddings)
+        """
+        call = partial(self._call, "predict_batches")
+        with call():
+            feeder = self._predicting(data, batch_size, global_batch_size)
+        return predict_batches(call, feeder)
+
+    def _predicting(self, data: Data, batch_size: int, global_batch_size: int | None) -> Feeder:
+        feeder = self._feeder(data, batch_size, global_batch_size, ordered=True)
+        feeder.reader.follow(self._run.vocabulary)
+        return feeder
 
     def find_lr(
         self,
@@ -351,9 +394,8 @@ class Trainer:
         training: bool = False,
     ) -> Feeder:
         check_counts(batch_size=batch_size, global_batch_size=global_batch_size)
-        reader = as_reader(
-            data, self.state.group, keep_batches=global_batch_size is None, ordered=ordered
-        )
+        inputs = min(self._run.objective.fields.forward.capacity, 256)
+        reader = as_reader(data, self.state.group, global_batch_size is None, ordered, inputs)
         in_step = ordered or (self._run.objective.has_validation_step and not training)
         if reader.labelled is False and self._needs_labels and not in_step:
             raise DataError(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import pyarrow.parquet as pq
 import pytest
 from paddle import nn
 
@@ -15,6 +16,7 @@ from fleettrain.errors import DataError
 from tests import jobs
 
 X = np.arange(36, dtype="float32").reshape(12, 3)
+IDS = np.arange(12, dtype="uint64") + np.uint64(2**63)
 Pair = namedtuple("Pair", "low high")
 
 
@@ -86,15 +88,22 @@ def test_any_output_equals_that_of_one_big_batch(batch_size):
     assert differing(12, batch_size) == []
 
 
-def on_ranks():
+def on_ranks(folder):
     wrong = [differing(rows, size) for rows, size in [(12, 9), (11, 3), (2, 3)]]
     trainer = Trainer(Gives(lambda x: x), loss=lambda out, y: out.mean(), progress=False)
     trainer.evaluate((X[:1], X[:1], X[:1, 0]))  # only one rank has a row
-    return wrong, trainer.predict((X, X))
+    doubled = trainer.predict((X, X))
+    plain = Trainer(Gives(lambda x: x + 1))
+    plain.predict({"x": X[:11], "id": IDS[:11]}, global_batch_size=5, to=f"{folder}/all.parquet")
+    next(plain.predict_batches(X, 1))  # abandoned
+    return wrong, doubled, list(plain.predict_batches(X[:11], global_batch_size=5))
 
 
-def test_three_ranks_give_the_same():
-    for wrong, doubled in jobs.call(on_ranks, 3):
+def test_three_ranks_give_the_same(tmp_path):
+    for wrong, doubled, batches in jobs.call(on_ranks, 3, str(tmp_path)):
+        np.testing.assert_equal(batches, np.split(X[:11] + 1, [5, 10]))
+        written = pq.read_table(tmp_path / "all.parquet").to_pydict()
+        assert written == {"id": IDS[:11].tolist(), "prediction": (X[:11] + 1).tolist()}
         assert wrong == [[], [], []]
         np.testing.assert_array_equal(doubled, X * 2)
 

@@ -14,11 +14,17 @@ from fleettrain.utils import tree
 Collate = Callable[[list[Any]], Any]
 
 
+class Words(list[str]):
+    """A row's list of texts, which is one value and not several fields."""
+
+
 def stack(rows: Any) -> Any:
     """Paddle's default collation, with one numpy call per field."""
     first = rows[0]
     if isinstance(first, Ragged):
         return _join(rows)
+    if isinstance(first, Words):
+        return np.fromiter(map(list, rows), object, len(rows))
     if isinstance(first, tuple | list):
         fields = [stack(field) for field in zip(*rows, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else fields

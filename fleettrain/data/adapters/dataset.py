@@ -1,6 +1,6 @@
-"""A `paddle.io.Dataset`."""
+"""A `paddle.io.Dataset`, or anything else with a length and rows by number."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from fleettrain.core import seeding
@@ -50,10 +50,10 @@ def dataset_fingerprint(dataset: Any) -> dict[str, Any]:
 
 
 class Indexed(Reader):
-    """A dataset that is read row by row, in this process."""
+    """A dataset that is read row by row, in this process. Each row goes through `convert`."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._length = dataset, len(dataset)
+    def __init__(self, dataset: Any, convert: Callable[[Any], Any] | None = None) -> None:
+        self._dataset, self._length, self._convert = dataset, len(dataset), convert
         self._fetcher = RowFetcher(dataset)
 
     def count(self) -> int:
@@ -65,4 +65,8 @@ class Indexed(Reader):
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
         set_epoch(self._dataset, plan.epoch)
         for rows in ShardSampler(self._length, plan):
-            yield collated(self._fetcher.fetch(rows.tolist(), plan), None)
+            yield self._batch(rows.tolist(), plan)
+
+    def _batch(self, rows: list[int], plan: Plan) -> Batch:
+        items = self._fetcher.fetch(rows, plan)
+        return collated(list(map(self._convert, items)) if self._convert else items, None)

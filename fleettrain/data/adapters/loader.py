@@ -14,6 +14,8 @@ from fleettrain.data.adapters import order as orders
 from fleettrain.data.adapters.collate import collated, ready_made
 from fleettrain.data.adapters.contents import set_epoch
 from fleettrain.data.adapters.dataset import RowFetcher, dataset_fingerprint
+from fleettrain.data.adapters.hugging_face import is_hugging_face
+from fleettrain.data.adapters.rows import plain_row
 from fleettrain.data.adapters.workers import call_like, in_workers
 from fleettrain.data.digests import checksum
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
@@ -130,6 +132,8 @@ class _Batches(Dataset):
         items, collate = self.fetcher.fetch(rows, self.plan), self.loader.collate_fn
         if collate:
             self.plan.seed_globals(seeding.ORDER, rows[0])
+        elif is_hugging_face(self.loader.dataset, "Dataset"):
+            items = list(map(plain_row, items))
         if self.loader.batch_sampler is None:
             return ready_made(items[0], collate)
         return collated(items, collate)
