@@ -34,8 +34,14 @@ def monitored(name: str, results: Mapping[str, float], option: str = "monitor") 
 
 def watched_value(name: str, state: State) -> float | None:
     """In `on_results`. None within an epoch, for a metric that hooks add only at its end."""
-    within_an_epoch = state.epoch_step != state.steps_per_epoch and name in state.metric_names
+    may_come = name in state.metric_names or any(map(_may_log_late, state.callbacks))
+    within_an_epoch = state.epoch_step != state.steps_per_epoch and may_come
     return None if name not in state.metrics and within_an_epoch else monitored(name, state.metrics)
+
+
+def _may_log_late(callback: object) -> bool:
+    hook = getattr(callback, "on_epoch_end", None)
+    return not getattr(hook, "__module__", "").startswith("fleettrain.")
 
 
 def validation_loss(names: Sequence[str], option: str) -> str | None:

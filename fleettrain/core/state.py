@@ -43,6 +43,8 @@ class Runtime(Protocol):
     snapshots: Snapshots | None
 
     def metrics(self) -> dict[str, Any]: ...
+    def log(self, name: str, value: Any) -> None: ...
+    def latest_scalars(self) -> dict[str, tuple[int, float]]: ...
     def gradients(self) -> list[paddle.Tensor]: ...
     def on_any_rank(self, flag: bool) -> bool: ...
     def roles(self, batch: Any) -> Roles: ...
@@ -114,6 +116,18 @@ class State:
         Reading the running values waits for the device.
         """
         return self._runtime.metrics()
+
+    def log(self, name: str, value: float | paddle.Tensor) -> None:
+        """Add a number to `metrics`, and so to the history, the bar, the loggers and `monitor=`.
+
+        It is averaged over the steps and the ranks that log it, and gets `val_` in validation.
+        In a hook that sees results, such as `on_epoch_end`, it joins those.
+        """
+        self._runtime.log(name, value)
+
+    def latest_scalars(self) -> dict[str, tuple[int, float]]:
+        """In `on_step_end`, on every rank: each scalar's last step in this epoch, and its value."""
+        return self._runtime.latest_scalars()
 
     def request(self, name: str) -> None:
         """Put `name` in every rank's `requests` at the next boundary. Safe in a signal handler."""

@@ -17,6 +17,7 @@ from fleettrain.metrics.losses import LossTotal
 from fleettrain.metrics.naming import built_in, named
 from fleettrain.metrics.paddle_metric import PaddleMetric, on_host
 from fleettrain.metrics.pairs import Pair, pairs_for
+from fleettrain.metrics.scalars import Scalars, clash
 from fleettrain.utils import tree
 
 #: Steps between the exchanges that metric objects need.
@@ -48,6 +49,9 @@ class MetricTracker:
         self._needed: set[int] = set()
         self._batches: list[tuple[Any, Any, Any, int]] = []  # output, label, weights, rows
         self._held = _HELD_VALUES  # the first batch is read at once, so that a mistake shows early
+        self.scalars = Scalars(() if loss.optional_output else self.names)
+        # Whether any micro-batch has given the metrics an output, and whether any has not.
+        self._fed = self._passed_over = False
 
     def _include(self, name: str | None, shared: bool, turn: int | None, metric: Any) -> None:
         taken = self.names
@@ -89,8 +93,10 @@ class MetricTracker:
         if len(self._total.unread) > _HELD_BATCHES:
             self._read()
 
-    def add(self, outcome: StepOutput, rows: int) -> None:
-        """Count one micro-batch of this rank."""
+    def add(self, outcome: StepOutput, rows: int, batch: Any = None) -> None:
+        """Count one micro-batch of this rank. `batch` is for metrics that read a field of it."""
+        if outcome.scalars or self.scalars.pending:
+            self.scalars.add(outcome.scalars, rows if outcome.weight is None else outcome.weight)
         training = paddle.is_grad_enabled()
         if self._loss.summed:
             self._total.add(LossTotal.SUM, outcome.loss.detach(), None if training else 1)
@@ -101,6 +107,9 @@ class MetricTracker:
         if not (self._built_in or self._functions or self._objects):
             return
         output, label, weights = outcome.output, outcome.label, outcome.sample_weight
+        if output is None and self._loss.optional_output:
+            self._passed_over = True
+            return
         if self._pairs is None:
             self._begin(outcome)
         if self._objects:
@@ -145,6 +154,7 @@ class MetricTracker:
             name: pairs_for(name, metric.output, turn, outcome.output, outcome.label)
             for name, (metric, turn) in self._built_in.items()
         }
+        self._fed = True
         self._needed = {pair.output for pairs in self._pairs.values() for pair in pairs.values()}
 
     def _counter(self, name: str, result: str) -> BuiltIn:
@@ -186,7 +196,9 @@ class MetricTracker:
         for state, _ in states:
             whole._merge(state)
         values = {}
-        if self._functions:  # on one rank, and one that has seen the structure of a batch
+        if self._functions and (
+            whole._fed or not whole._passed_over
+        ):  # on one rank, and one that has seen the structure of a batch
             source = next((rank for rank, (_, has_rows) in enumerate(states) if has_rows), 0)
             if self._group.rank == source:
                 values = {name: metric.value() for name, metric in whole._functions.items()}
@@ -194,13 +206,18 @@ class MetricTracker:
         return whole._values(values)
 
     def _values(self, of_functions: dict[str, float]) -> dict[str, float]:
-        values = {"loss": self._total.value()}
+        loss, scalars = {"loss": self._total.value()}, self.scalars.values()
+        if self._passed_over and not self._fed:
+            return {**loss, **scalars}
+        values: dict[str, Any] = {}
         for counters in self._counted.values():
             values.update({result: counter.value() for result, counter in counters.items()})
         values.update(of_functions)
         for metric in self._objects:
             values.update(metric.values())
-        return values
+        for name in scalars.keys() & values.keys():
+            raise clash(name)
+        return {**loss, **values, **scalars}
 
     def state(self) -> dict[str, Any]:
         """On every rank: its counts so far."""
@@ -214,11 +231,20 @@ class MetricTracker:
             for name, each in self._counted.items()
         }
         objects = [metric.state() for metric in self._objects]
-        return {"counts": counts, "further": further, "objects": objects}
+        return {
+            "counts": counts,
+            "further": further,
+            "objects": objects,
+            "scalars": self.scalars.state(),
+            "outputs": [self._fed, self._passed_over],
+        }
 
     def _merge(self, state: dict[str, Any]) -> None:
         counts = state["counts"]
         self._total.merge(counts["loss"])
+        self.scalars.merge(state.get("scalars", {}))
+        fed, passed_over = state.get("outputs", (True, False))
+        self._fed, self._passed_over = self._fed or fed, self._passed_over or passed_over
         for name in self._functions.keys() & counts.keys():
             self._functions[name].merge(counts[name])
         for name in self._counted.keys() & counts.keys():

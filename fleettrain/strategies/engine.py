@@ -22,7 +22,7 @@ from fleettrain.errors import NonFiniteError
 from fleettrain.strategies.replicas import share_all, share_buffers
 
 #: Told of each micro-batch and its rows, once its backward pass is under way.
-Record = Callable[[StepOutput, int], None]
+Record = Callable[[StepOutput, Batch], None]
 
 
 class Agreement(NamedTuple):
@@ -130,6 +130,11 @@ class Engine(ABC):
             f"{fault} at step {self.state.step + 1} (epoch {self.state.epoch + 1}); "
             "that step was not applied. Lower the learning rate, or look for NaN in the data."
         )
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all workers take each step at once, so that a meeting holds none up."""
+        return True
 
     def on_any_rank(self, flag: bool) -> bool:
         """Whether `flag` holds on any worker that takes this update together with this one."""

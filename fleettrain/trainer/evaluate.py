@@ -36,7 +36,7 @@ def evaluate(
         # Hooks are not told of an evaluation that one of them has asked for.
         if validating or (run.snapshots is None and run.results is None):
             with patched(run, "results", entry):
-                run.hooks.call("on_eval_end")
+                run.tell_results("on_eval_end", "val_" if validating else "")
 
 
 def _results(run: Run, each: Evaluation, heed_requests: Callable[[], None] | None) -> Any:
@@ -46,6 +46,7 @@ def _results(run: Run, each: Evaluation, heed_requests: Callable[[], None] | Non
     with (
         each.feeder.feed(run, training=False) as feed,
         patched(run.objective, "has_metrics", has_metrics),
+        patched(run, "log_to", tracker.scalars.log),
     ):
         seeding.seed_all(seeding.EVALUATION, run.seed, state.rank)
         while more:
@@ -76,6 +77,6 @@ def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int
             if output.loss is not None:
                 has_loss, weight = True, batch.rows if output.weight is None else output.weight
                 tracker.add_loss(output.loss, weight)
-            tracker.add(output, batch.rows)
+            tracker.add(output, batch.rows, batch.data)
     tracker.share()
     return batches, rows, has_loss

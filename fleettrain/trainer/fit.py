@@ -7,6 +7,7 @@ from typing import Any
 
 from fleettrain.core import seeding
 from fleettrain.core.loss import StepOutput
+from fleettrain.data.plan import Batch
 from fleettrain.errors import DataError
 from fleettrain.metrics.tracker import SHARE_EVERY
 from fleettrain.strategies.engine import Agreement
@@ -56,8 +57,8 @@ class Loop:
         run, state, hooks = self.run, self.run.state, self.run.hooks
         accumulate, statistics = run.context.accumulate, StatisticsGuard(state.model)
 
-        def record(output: StepOutput, rows: int) -> None:
-            run.tracker.add(output, rows)
+        def record(output: StepOutput, batch: Batch) -> None:
+            run.tracker.add(output, batch.rows, batch.data)
             feed.read_ahead(accumulate)
 
         while True:
@@ -68,7 +69,7 @@ class Loop:
             agreed = self.boundary(bool(taken), rows)
             if state.validating and agreed.has_data and not state.stopping:
                 self.learning_rate.after_results(self.add_results())
-                hooks.call("on_results")
+                run.tell_results("on_results")
                 run.results = None
                 agreed = self.boundary(bool(taken), rows)  # to save the score, or to stop
             if state.stopping or not agreed.has_data:
@@ -79,6 +80,7 @@ class Loop:
             state.rows, state.skipped = agreed.rows, False
             seeding.seed_all(seeding.STEP, run.seed, state.step, state.rank)
             hooks.call("on_step_start")
+            run.tracker.scalars.begin_step(state.step + 1, state.rows)
             if hooks.has("on_batch"):
                 batches = replaced(run, batches)
             with statistics:
@@ -93,6 +95,7 @@ class Loop:
             if state.step % SHARE_EVERY == 0:
                 run.tracker.share()
             hooks.call("on_step_end")
+            run.tracker.scalars.settle()
 
     def boundary(self, has_data: bool, rows: int) -> Agreement:
         """Agree with the other ranks on what comes next."""
@@ -134,6 +137,6 @@ class Loop:
             self.learning_rate.after_results(run.results)
         if whole:
             self.learning_rate.after_epoch()
-        run.hooks.call("on_epoch_end")
+        run.tell_results("on_epoch_end")
         if is_new:
-            run.hooks.call("on_results")
+            run.tell_results("on_results")

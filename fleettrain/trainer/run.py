@@ -1,7 +1,7 @@
 """The parts of a Trainer, and where its training stands."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,18 +9,21 @@ import paddle
 
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import Hooks
+from fleettrain.callbacks.loggers.base import Logger
 from fleettrain.core.objective import Objective
 from fleettrain.core.roles import Roles
 from fleettrain.core.state import STOP, Snapshot, Snapshots, State
 from fleettrain.core.weights import share_weights
 from fleettrain.distributed.role import Role
 from fleettrain.errors import CheckpointError
+from fleettrain.metrics.scalars import Scalars
 from fleettrain.metrics.tracker import MetricTracker
 from fleettrain.strategies.engine import Context
 from fleettrain.strategies.options import Strategy
 from fleettrain.strategies.resolve import resolve
 from fleettrain.trainer.modes import in_mode
 from fleettrain.utils.log import say
+from fleettrain.utils.patching import patched
 
 
 class Run:
@@ -41,12 +44,14 @@ class Run:
         self.objective, self.callbacks, self.seed = objective, list(callbacks), seed
         objective.loss.split = accumulate > 1 or role.world_size > 1
         self.state = State(self, objective.model, optimizer, callbacks, role, device)
-        self.hooks = Hooks(callbacks, self.state)
+        # Loggers come last, so that they see what the others log.
+        self.hooks = Hooks(sorted(callbacks, key=lambda c: isinstance(c, Logger)), self.state)
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)
         self.engine = resolve(strategy, self.context)
         self._metrics = metrics
         self.tracker = self.new_tracker()  # of this epoch's training
         self.results: dict[str, Any] | None = None  # while hooks are told of them
+        self.log_to: Callable[[str, Any], None] | None = None  # in place of the tracker
         self.requested: set[str] = set()  # on this rank, since the last boundary
         self.snapshots: Snapshots | None = None  # during `fit`
 
@@ -124,6 +129,30 @@ class Run:
         self.state.requests = requests
         self.state.stopping |= STOP in requests
         self.hooks.call("on_boundary")
+
+    def tell_results(self, hook: str, prefix: str = "") -> None:
+        """On every rank: call a hook that sees `results`, and add to those what it logs."""
+        entry, scalars = self.results or {}, Scalars(self.tracker.names)
+
+        def log(name: str, value: Any) -> None:
+            scalars.log(name if str(name).startswith(prefix) else f"{prefix}{name}", value)
+            scalars.settle()
+            entry.update(scalars.values())  # for the hooks that follow
+
+        with patched(self, "log_to", log):
+            self.hooks.call(hook)
+        entry.update(Scalars.of(self.state.group.gather(scalars.state())).values())
+
+    def log(self, name: str, value: Any) -> None:
+        if self.log_to:
+            self.log_to(name, value)
+        elif self.state.training:
+            self.tracker.scalars.log(name, value)
+
+    def latest_scalars(self) -> dict[str, tuple[int, float]]:
+        own, group = self.tracker.scalars.state(), self.state.group
+        shared = self.engine.in_lockstep and group.count(bool(own))[0]
+        return Scalars.of(group.gather(own) if shared else [own]).latest()
 
     def say(self, message: str) -> None:
         if self.state.is_main:

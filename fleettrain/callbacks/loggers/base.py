@@ -100,22 +100,33 @@ class Logger(Callback, ABC):
 
     def on_step_start(self, state: State) -> None:
         if self._is_due(state.step + 1):  # by the step's end, the scheduler has moved on
-            self._rates = [state.optimizer.get_lr()]
+            several = len(optimizers := [state.optimizer]) > 1
+            self._rates = {
+                "train/learning_rate" + f"_{place}" * several: optimizer.get_lr()
+                for place, optimizer in enumerate(optimizers)
+            }
 
     def on_step_end(self, state: State) -> None:
         self._rows += state.rows
         self._steps += 1
         if not self._is_due(state.step):
             return
+        # A scalar that this step lacks is logged at the last one that had it, if that is new.
+        since = max(state.step - (self.every_steps or 0), min(state.step - 1, 1))
+        points: dict[int, dict[str, float]] = {state.step: {}}
+        for name, (step, value) in state.latest_scalars().items():
+            if step > since:
+                points.setdefault(step, {})[f"train/{name}"] = value
         if self._is_open:
-            values = {
+            points[state.step] = {
                 "train/loss": state.loss,
-                "train/learning_rate": self._rates[0],
-                **{f"train/learning_rate_{n}": rate for n, rate in enumerate(self._rates) if n},
+                **self._rates,
                 "speed/rows_per_second": self._rows / (time.perf_counter() - self._began),
                 "speed/data_wait_ms": 1000 * self._waited / self._steps,
+                **points[state.step],
             }
-            self.write(values, state.step)
+            for step in sorted(points):
+                self.write(points[step], step)
         self._restart_clock()
 
     def on_results(self, state: State) -> None:

@@ -80,6 +80,10 @@ class EagerEngine(Engine):
         self.exchange.begin_evaluation()
         return super().evaluating()
 
+    @property
+    def in_lockstep(self) -> bool:
+        return self.exchange.in_lockstep
+
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
         return self.exchange.agree(has_data, rows, requests)
 
@@ -136,7 +140,7 @@ class EagerEngine(Engine):
                 hooks.call("on_backward_start")
                 exchange.backward(state.backward_loss)
                 state.backward_loss = None
-                record(output, batch.rows)
+                record(output, batch)
                 results.append((output.loss, weight, batch.rows, summed))
             if self.placement.tables:
                 self.placement.tables.check_gradients()

@@ -116,7 +116,7 @@ class PaddleServerEngine(Engine):
                     not graph.gradients_are_finite(),
                 )
                 totals = totals.plus(output.loss.item(), weight, batch.rows, summed)
-                record(output, batch.rows)
+                record(output, batch)
             for name, asked in keys:
                 self._note(name, asked)
         with self.context.hooks.around("around_communication"):

@@ -94,7 +94,7 @@ class StaticEngine(Engine):
             if not totals.weight:
                 break
         for each in counted:
-            record(each.output, each.batch.rows)
+            record(each.output, each.batch)
         state.loss, weight = self._step_loss(totals)
         if weight:
             names = () if self._scalers else graph.gradients  # fleet's AMP skips its own overflows
