@@ -9,6 +9,7 @@ from fleettrain.callbacks import Checkpoint
 from tests import jobs, plain
 from tests.callbacks.runs import At, Crashed
 from tests.core import losses
+from tests.metrics import test_scalars
 from tests.metrics.test_functions import f1
 
 NAMES = ["default", "both", "masked", "two heads", "columns", "summed"]
@@ -27,6 +28,7 @@ def scenarios(folder):
             results["history"] = trainer.fit((X, Y), (X[:1], Y[:1]), global_batch_size=6)
         except Crashed:
             results["crashed"] = True
+    test_scalars.on_any_number_of_ranks(f"{folder}-scalars")
     return results
 
 

@@ -11,6 +11,7 @@ from fleettrain.data.adapters.dataset import Indexed
 from fleettrain.data.adapters.rows import plain_row
 from fleettrain.data.adapters.stream import Stream
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
+from fleettrain.data.reach import one_shot
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
 
@@ -85,10 +86,13 @@ def _values(column: Any, name: str) -> Any:
 
 
 class _Rows(IterableDataset):
+    # In a slot, where no probe reseeds its generators: its order follows from its seed and epoch.
+    __slots__ = ("dataset",)
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.sharded = getattr(dataset, "sharded", None)
-        self.one_shot = getattr(dataset, "one_shot", None)
+        self.one_shot = one_shot(dataset)
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
