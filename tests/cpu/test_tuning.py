@@ -10,8 +10,9 @@ from fleettrain.cpu.tuning import mkl_cpu_type
 PROBE = """
 import ctypes, json, os, paddle
 before = dict(os.environ)
-from fleettrain import Trainer, tuning
-from fleettrain.distributed.cores import own_cores
+from fleettrain import Trainer
+from fleettrain.cpu import tuning
+from fleettrain.cpu.cores import own_cores
 untouched = before == dict(os.environ)
 Trainer(paddle.nn.Linear(1, 1))
 print(json.dumps([untouched, tuning.tune(), own_cores(), os.getenv("MKL_DEBUG_CPU_TYPE")]))
