@@ -7,6 +7,7 @@ from benchmarks import (
     floors,
     harness,
     jpeg_loading,
+    lookups,
     mlp,
     parsing,
     recompute_memory,
@@ -16,7 +17,7 @@ from benchmarks import (
     tabular,
 )
 
-TRAINING = [mlp, resnet, ctr, servers, floors]
+TRAINING = [mlp, resnet, ctr, servers, lookups, floors]
 PARTS = [jpeg_loading, parsing, tabular, checkpoint_stall, recompute_memory, table_memory, export]
 
 harness.main(*(module.comparisons for module in TRAINING + PARTS))

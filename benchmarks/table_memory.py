@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import harness
 
-ROWS, BATCH = 20_000_000, 20_000
+ROWS, WAITING, BATCH = 20_000_000, 5_000_000, 20_000
 
 
 def resident(field):
@@ -32,11 +32,26 @@ def grow(dim, kind):
     return {"seconds": seconds, "peak_over_contents": (resident("VmHWM") - before) / contents}
 
 
+def wait():
+    """Ids that occur once each, so that none gets a row."""
+    from fleettrain.sparse.table.table import Spec, Table
+
+    table, rng = Table(Spec(16, min_count=2)), np.random.default_rng(0)
+    table.count(np.arange(BATCH), np.ones(BATCH, np.uint32))
+    before, start = resident("VmRSS"), time.perf_counter()
+    for _ in range(WAITING // BATCH):
+        table.count(rng.integers(-(2**63), 2**63, BATCH), np.ones(BATCH, np.uint32))
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "peak_bytes_per_id": (resident("VmHWM") - before) / WAITING}
+
+
 def comparisons(options):
     for dim, kind in ((16, "adam"), (8, "adagrad"), (8, "sgd")):
         title = f"Table memory: {ROWS:,} rows of {dim}, {kind} (target: 1.5x the contents or less)"
         side = harness.Side("fleettrain", grow, {"dim": dim, "kind": kind})
         yield harness.Comparison(title, [side], repeats=1)
+    title = f"Table memory: {WAITING:,} ids that wait for a row"
+    yield harness.Comparison(title, [harness.Side("fleettrain", wait, {})], repeats=1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from fleettrain.compat.fleetrun import protect_logs
 from fleettrain.utils.lazy import lazy_exports
 from fleettrain.utils.version import __version__ as __version__
 
-__all__ = ["Callback", "State", "Trainer", "Validation", "parse_train_configs"]
+__all__ = ["FTRL", "Callback", "State", "Trainer", "Validation", "parse_train_configs"]
 
 protect_logs()  # at once, as the script may fail before it makes a Trainer
 
@@ -19,6 +19,7 @@ if importlib.util.find_spec("paddle") is None:
 
 if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback
+    from fleettrain.compat.ftrl import FTRL
     from fleettrain.config.options import parse_train_configs
     from fleettrain.core.state import State
     from fleettrain.trainer.trainer import Trainer
@@ -28,6 +29,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "Callback": "callbacks.base",
+        "FTRL": "compat.ftrl",
         "State": "core.state",
         "Trainer": "trainer.trainer",
         "Validation": "trainer.validation",

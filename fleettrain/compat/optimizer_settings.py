@@ -10,6 +10,7 @@ from paddle import optimizer as optimizers
 from paddle.optimizer import Optimizer
 from paddle.regularizer import L1Decay
 
+from fleettrain.compat.ftrl import FTRL
 from fleettrain.compat.optimizer import create_state
 
 
@@ -60,6 +61,9 @@ def rule_settings(
         if kind is optimizers.AdamW:
             chosen = optimizer._apply_decay_param_fun
             fields["decay"] = group["weight_decay"] if not chosen or chosen(parameter.name) else 0
+    elif kind is FTRL:
+        name = "ftrl"
+        fields.update(epsilon=group["beta"], lasso=group["l1"], ridge=group["l2"])
     else:
         return None
     fields["lr"] = optimizer.get_lr() * learning_rate_factor(optimizer, parameter)

@@ -69,7 +69,7 @@ def _chosen(shape: list[int], slots: Any) -> list[int]:
     try:
         chosen = np.arange(shape[1])[slots if isinstance(slots, slice) else np.array(slots)]
     except IndexError:
-        chosen = np.empty(0)
+        chosen = np.arange(0)
     if not chosen.size:
         raise DataError(f"Cannot pick {slots!r} from a Ragged with slots 0 to {shape[1] - 1}.")
     return chosen.reshape(-1).tolist()

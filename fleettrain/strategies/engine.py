@@ -103,6 +103,9 @@ class Engine(ABC):
         """Surrounds evaluation, prediction, saving and export, inside `fit` or outside it."""
         return nullcontext()
 
+    def prefetch(self, batch: Any) -> None:  # noqa: B027
+        """The model is about to get `batch`: fetch the rows that it needs from servers."""
+
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
         """Combine this worker's view of the coming step with the others'."""
         return Agreement.among(self.state.group, has_data, rows, requests)

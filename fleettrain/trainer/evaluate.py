@@ -72,6 +72,7 @@ def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int
     for (batch,) in islice(iter(lambda: feed.take(1), []), size):
         batches, rows = batches + 1, rows + batch.rows
         if batch.rows:
+            run.engine.prefetch(batch.data)
             with run.hooks.around("around_forward"):
                 output = run.objective(batch.data)
             if output.loss is not None:

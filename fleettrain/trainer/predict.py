@@ -93,6 +93,7 @@ class Predictor:
                 if self._keep is not None:
                     keep = [*self._reader.keep, *self._keep]
                     names = carried(self._tap.unread.popleft(), rows, roles, keep)
+                run.engine.prefetch(data)
                 with run.hooks.around("around_forward"):
                     output = run.objective.infer(*self._last[:2])
             batches = feed.take(1)  # while the device works

@@ -11,7 +11,7 @@ from fleettrain.sparse.service import wire
 from fleettrain.sparse.service.remote import RemoteTable
 from fleettrain.sparse.service.transport import CALL, TOKEN_KEY, grpc
 from fleettrain.sparse.table.distribution import Distribution
-from fleettrain.sparse.table.protocol import Rows, Spec
+from fleettrain.sparse.table.protocol import Counts, Rows, Spec
 from fleettrain.sparse.table.rules import Rule
 from tests.sparse.service import TRANSPORT, connected, serving
 
@@ -26,6 +26,11 @@ OPERATIONS = [
     ("write", "t", Rows(IDS, ROWS, STATE, USAGE)),
     ("assign", "t", IDS, ROWS, 0.0),
     ("prune", "t", 1, 5),
+    ("has", "t", IDS),
+    ("count", "t", IDS + 5, USAGE[:, 0], 0.0),
+    ("write_waiting", "t", Counts(IDS + 9, USAGE[:, 0], USAGE[:, 1])),
+    ("waiting_chunk", "t", 0),
+    ("stage_counts", "t", IDS, USAGE[:, 0]),
     ("stage", "t", IDS, ROWS),
     ("norm", "t"),
     ("commit", "t", RULE),

@@ -9,7 +9,7 @@ from paddle import nn
 from paddle import optimizer as opt
 from paddle.regularizer import L1Decay, L2Decay
 
-from fleettrain import Callback, Trainer
+from fleettrain import FTRL, Callback, Trainer
 from fleettrain.callbacks import AMP, Checkpoint
 from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError, DataError
@@ -47,6 +47,8 @@ OPTIMIZERS = {
     "rmsprop": with_all(opt.RMSProp, 0.01, momentum=0.5, grad_clip=nn.ClipGradByGlobalNorm(0.3)),
     "adamax groups": lambda m: opt.Adamax(0.05, parameters=groups(m, beta1=0.5)),
     "adadelta": with_all(opt.Adadelta, 1.0, weight_decay=0.1),
+    "ftrl": with_all(FTRL, 0.5, l1=0.05, l2=0.2, beta=0.5),
+    "ftrl groups": lambda m: FTRL(0.5, groups(m, l1=0.1, beta=1.0, weight_decay=0.2), l2=0.1),
     "lamb": with_all(opt.Lamb),
 }
 if "amsgrad" in opt.Adam.__init__.__code__.co_varnames:

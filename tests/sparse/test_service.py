@@ -57,7 +57,7 @@ def test_a_synchronous_update_waits_for_a_worker_that_is_slower_than_every_deadl
             table = RemoteTable(client, "t", Spec(2))
             time.sleep(4 * rank)
             table.stage(IDS[rank:], ONES[rank:])
-            norm = table.staged_norm()
+            norm = table.staged_norm_later()()
             table.commit(SGD)
             return norm, table.read(IDS[:2]).tolist()
 
@@ -115,7 +115,7 @@ def test_a_change_that_comes_late_is_as_old_as_its_step():
         table.merge(table.export(IDS[1:3]), 3)
         table.merge(table.export(IDS[:2]), 1)
         assert table.export(IDS[:3]).usage[:, 1].tolist() == [11, 13, 13]
-        assert table.status() == (3, 0, 3, 13)
+        assert table.status() == (3, 0, 3, 13, 0)
 
 
 def test_a_wrong_token_is_refused_and_the_server_carries_on():
@@ -178,7 +178,7 @@ def test_only_listed_operations_run_and_only_with_their_arguments(operation):
         table.assign(IDS, ONES)
         with pytest.raises(PeerError, match="refused a request"):
             client.ask({0: operation})
-        assert table.status() == (40, 0, 0, 0)
+        assert table.status() == (40, 0, 0, 0, 0)
 
 
 def test_the_fuzzer_knows_every_operation_on_rows():

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,7 @@ class _Link:
         self.call: Any = None
         self.joined = threading.Event()
         self.queue: list[Operation] = []
+        self.answers: list[Any] = []  # the next request puts the queue's results here
         self.sequence = 0
 
 
@@ -83,20 +84,35 @@ class Client:
         """Send these operations after all queued ones, to all servers at once."""
         with uninterrupted(), self._lock:
             self.check()
+            return self.ask_later(operations)()
+
+    def ask_later(self, operations: dict[int, Operation]) -> Callable[[], list[Any]]:
+        """`post`, with a function that gives the results. It sends the queues if need be."""
+        with self._lock:
+            places = [(self._links[i].answers, len(self._links[i].queue)) for i in operations]
             self.post(operations)
+
+        def results() -> list[Any]:
+            if not all(answers for answers, _ in places):
+                self.flush()
+            return [answers[place] for answers, place in places]
+
+        return results
+
+    def flush(self) -> None:
+        """Send the queued operations."""
+        with uninterrupted(), self._lock:
+            self.check()
+            answers = [link.answers for link in self._links]
             try:
                 results = self._exchange()
             except ValueError:
                 self.check()  # gRPC's answer to a call on a channel that a failure has closed
                 raise
-            for server, (error, _) in results.items():
+            for server, (error, values) in results.items():
                 if error:
                     raise PeerError(f"{self._links[server].name} refused a request: {error}")
-            return [results[server][1] for server in operations]
-
-    def flush(self) -> None:
-        """Send the queued operations."""
-        self.ask({})
+                answers[server] += values
 
     def close(self, error: str | None = None) -> None:
         """Tell the servers that this worker is done, or why it failed."""
@@ -118,7 +134,7 @@ class Client:
         return {i: self._finish(i, requests[i], futures.get(i)) for i in requests}
 
     def _request(self, link: _Link) -> bytes:
-        operations, link.queue = link.queue, []
+        operations, link.queue, link.answers = link.queue, [], []
         request = wire.encode([self.rank, self._process, link.sequence + 1, operations])
         link.sequence += 1
         return request

@@ -17,8 +17,9 @@ P = ParamSpec("P")
 _ON_TABLE: list[Any] = [Table.status, Table.checksum, Table.read, Table.export, Table.chunk]
 _ON_TABLE += [Table.clear, Table.restart, Table.write, Table.assign, Table.prune]
 _ON_TABLE += [Table.update, compensate, merge]
+_ON_TABLE += [Table.has, Table.count, Table.waiting_chunk, Table.write_waiting]
 _ON_SHARD: list[Any] = [Shard.meet, Shard.agree, Shard.reschedule, Shard.open, Shard.drop]
-_ON_SHARD += [Shard.stage, Shard.norm, Shard.commit]
+_ON_SHARD += [Shard.stage, Shard.stage_counts, Shard.norm, Shard.commit]
 
 
 def on_table(

@@ -1,8 +1,8 @@
 """A table whose rows are spread over servers."""
 
-import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from fleettrain.sparse.service.operations import on_shard, on_table
 from fleettrain.sparse.service.shard import Shard
 from fleettrain.sparse.service.wire import Operation
 from fleettrain.sparse.table import kernels, staleness
-from fleettrain.sparse.table.protocol import Initial, Rows, SharedRowStore, Spec, Status
+from fleettrain.sparse.table.protocol import Counts, Initial, Rows, SharedRowStore, Spec, Status
 from fleettrain.sparse.table.rules import Rule
-from fleettrain.sparse.table.table import Table, copy_of
+from fleettrain.sparse.table.table import Table, copy_of, runs
 
 
 class RemoteTable(SharedRowStore):
@@ -30,11 +30,12 @@ class RemoteTable(SharedRowStore):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model takes its rows along."""
-        return copy_of, (self.spec, self.status(), list(self.chunks()))
+        return copy_of, (self.spec, self.status(), list(self.chunks()), list(self.waiting()))
 
     def status(self) -> Status:
-        rows, *counts = zip(*self._everywhere(on_table(self.key, Table.status)), strict=True)
-        return Status(sum(rows), *map(max, counts))
+        parts = self._everywhere(on_table(self.key, Table.status))
+        rows, slots, steps, clock, waiting = zip(*parts, strict=True)
+        return Status(sum(rows), max(slots), max(steps), max(clock), sum(waiting))
 
     def checksum(self) -> int:
         return sum(self._everywhere(on_table(self.key, Table.checksum))) % 2**64
@@ -53,11 +54,22 @@ class RemoteTable(SharedRowStore):
         self._everywhere(on_table(self.key, Table.prune, min_count, max_age))
 
     def read(self, ids: np.ndarray, training: bool = False) -> np.ndarray:
-        return _in_order(*self._ask(ids, on_table(self.key, Table.read, ids, training)))
+        return self.read_later(ids, training)()
+
+    def read_later(self, ids: np.ndarray, training: bool) -> Callable[[], np.ndarray]:
+        parts, answers = self._later(ids, on_table(self.key, Table.read, ids, training))
+        return lambda: _in_order(parts, answers())
+
+    def has_later(self, ids: np.ndarray) -> Callable[[], np.ndarray]:
+        parts, answers = self._later(ids, on_table(self.key, Table.has, ids))
+        return lambda: _in_order(parts, answers())
 
     def export(self, ids: np.ndarray, initial: Initial = 0.0) -> Rows:
-        parts, answers = self._ask(ids, on_table(self.key, Table.export, ids, initial))
-        return Rows(*(_in_order(parts, field) for field in zip(*answers, strict=True)))
+        return self.export_later(ids, initial)()
+
+    def export_later(self, ids: np.ndarray, initial: Initial) -> Callable[[], Rows]:
+        parts, answers = self._later(ids, on_table(self.key, Table.export, ids, initial))
+        return lambda: Rows(*(_in_order(parts, field) for field in zip(*answers(), strict=True)))
 
     def write(self, rows: Rows) -> None:
         self._ask(rows.ids, on_table(self.key, Table.write, rows))
@@ -67,11 +79,17 @@ class RemoteTable(SharedRowStore):
 
     def chunks(self) -> Iterator[Rows]:
         for server in range(self.client.size):
-            for number in itertools.count():
-                rows = Rows(*self.client.ask({server: on_table(self.key, Table.chunk, number)})[0])
-                if not len(rows.ids):
-                    break
-                yield rows
+            yield from runs(partial(self._chunk, server))
+
+    def waiting(self) -> Iterator[Counts]:
+        for server in range(self.client.size):
+            yield from runs(partial(self._waiting_chunk, server))
+
+    def write_waiting(self, waiting: Counts) -> None:
+        self._ask(waiting.ids, on_table(self.key, Table.write_waiting, waiting))
+
+    def count(self, ids: np.ndarray, counts: np.ndarray, initial: Initial = 0.0) -> None:
+        self._post(ids, on_table(self.key, Table.count, ids, counts, initial))
 
     def update(self, ids: np.ndarray, grads: np.ndarray, rule: Rule) -> None:
         self._post(ids, on_table(self.key, Table.update, ids, grads, rule))
@@ -87,14 +105,25 @@ class RemoteTable(SharedRowStore):
     def stage(self, ids: np.ndarray, grads: np.ndarray) -> None:
         self._post(ids, on_shard(Shard.stage, self.key, ids, grads))
 
-    def staged_norm(self) -> float:
-        return sum(self._everywhere(on_shard(Shard.norm, self.key)))
+    def stage_counts(self, ids: np.ndarray, counts: np.ndarray) -> None:
+        self._post(ids, on_shard(Shard.stage_counts, self.key, ids, counts))
+
+    def staged_norm_later(self) -> Callable[[], float]:
+        answers = self.client.ask_later(self._to_all(on_shard(Shard.norm, self.key)))
+        return lambda: sum(answers())
 
     def commit(self, rule: Rule | None) -> None:
         self.client.post(self._to_all(on_shard(Shard.commit, self.key, rule)))
 
     def flush(self) -> None:
         self.client.flush()
+
+    def _chunk(self, server: int, number: int) -> Rows:
+        return Rows(*self.client.ask({server: on_table(self.key, Table.chunk, number)})[0])
+
+    def _waiting_chunk(self, server: int, number: int) -> Counts:
+        operation = on_table(self.key, Table.waiting_chunk, number)
+        return Counts(*self.client.ask({server: operation})[0])
 
     def _to_all(self, operation: Operation) -> dict[int, Operation]:
         return dict.fromkeys(range(self.client.size), operation)
@@ -105,9 +134,14 @@ class RemoteTable(SharedRowStore):
     def _post(self, ids: np.ndarray, operation: Operation) -> None:
         self.client.post(self._split(ids, operation)[1])
 
-    def _ask(self, ids: np.ndarray, operation: Operation) -> tuple[list[np.ndarray], list[Any]]:
+    def _ask(self, ids: np.ndarray, operation: Operation) -> None:
+        self.client.ask(self._split(ids, operation)[1])
+
+    def _later(
+        self, ids: np.ndarray, operation: Operation
+    ) -> tuple[list[np.ndarray], Callable[[], list[Any]]]:
         parts, operations = self._split(ids, operation)
-        return parts, self.client.ask(operations)
+        return parts, self.client.ask_later(operations)
 
     def _split(self, ids: np.ndarray, whole: Operation) -> tuple[list[Any], dict[int, Operation]]:
         """The places in `ids` that each server owns, and the operation with only those rows."""
@@ -121,8 +155,10 @@ class RemoteTable(SharedRowStore):
 def _cut(fields: tuple[Any, ...], part: np.ndarray) -> tuple[Any, ...]:
     cut = list(fields)
     for index, each in enumerate(fields):
-        if isinstance(each, (np.ndarray, Rows)):
-            cut[index] = _cut(each, part) if isinstance(each, Rows) else each.take(part, 0)
+        if isinstance(each, np.ndarray):
+            cut[index] = each.take(part, 0)
+        elif isinstance(each, (Rows, Counts)):
+            cut[index] = _cut(each, part)
     return tuple(cut)
 
 

@@ -140,15 +140,13 @@ class Server(grpc.GenericRpcHandler):
         return b""
 
     def _run(self, rank: int, batch: Any) -> bytes:
-        """The reply is an error's text, or the last operation's result."""
-        result = None
+        """The reply is an error's text, or each operation's result."""
         try:
             with self._membership.changed:
                 if self._membership.failure:  # the streams look out for new ones
                     raise PeerError(self._membership.failure)
-                for operation in batch:
-                    result = operations.run(self._shard, rank, *operation)
-            return wire.encode([None, result])
+                results = [operations.run(self._shard, rank, *operation) for operation in batch]
+            return wire.encode([None, results])
         except MemoryError as error:
             self._membership.fail(str(error) or "it ran out of memory")
             raise PeerError(self._membership.failure) from None

@@ -20,6 +20,7 @@ class _Round:
     """One synchronous update of one table."""
 
     staged: dict[int, Gradient] = field(default_factory=dict)
+    counts: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     merged: Gradient | None = None
     committed: set[int] = field(default_factory=set)
 
@@ -80,6 +81,13 @@ class Shard:
             round_.merged = kernels.merge([round_.staged[r] for r in range(self._workers)])
             self._membership.changed.notify_all()
 
+    def stage_counts(self, rank: int, key: str, ids: np.ndarray, counts: np.ndarray) -> None:
+        """Take how often this worker has seen each id, for the update that it stages next."""
+        check(ids, np.int64, len(ids))
+        check(counts, np.uint32, len(ids))
+        self.table(rank, key)  # which waits for the round before
+        self._rounds[key].counts.append((ids, counts))
+
     def norm(self, rank: int, key: str) -> float:
         """The squared norm of this shard's gradient, once every worker has staged its part."""
         round_ = self._staged(rank, key)
@@ -95,6 +103,8 @@ class Shard:
             self._rounds[key] = _Round()
             self._membership.changed.notify_all()
             if rule and round_.merged is not None:
+                for ids, counts in round_.counts:
+                    self._tables[key].count(ids, counts, rule.initial)
                 self._tables[key].update(*round_.merged, rule)
 
     def _staged(self, rank: int, key: str) -> _Round:

@@ -14,7 +14,7 @@ from fleettrain.utils import tree as trees
 Operation = tuple[Any, ...]  # the name of one of `operations.ALLOWED`, then its arguments
 MAX_MESSAGE_BYTES = 256 << 20
 _MAX_HEADER_BYTES = 1 << 20
-_DTYPES = {name: np.dtype(name) for name in ("<i8", "<u4", "<f4", "<f8")}
+_DTYPES = {name: np.dtype(name) for name in ("<i8", "<u4", "<f4", "<f8", "|b1")}
 _ALIGNMENT = 8
 
 

@@ -1,6 +1,6 @@
 """The compiled loops over ids and rows. None checks bounds, so their callers do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -17,6 +17,8 @@ def _input(dtype: Any, dimensions: int) -> Any:
 
 INTS, MATRIX = _input(types.int64, 1), _input(types.float32, 2)
 _INDEX = types.int32[::1]
+INDEX_BYTES = 12  # for each key, at most
+_MOVES = 1 << 12  # rows at a time, so that moving them takes little memory
 
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -45,6 +47,27 @@ def _probe(index: np.ndarray, keys: np.ndarray, key: int) -> Any:
 def new_index(keys: int) -> np.ndarray:
     """An empty index that `keys` keys fill to two thirds at most."""
     return np.full(1 << (keys * 3 // 2 + 1).bit_length(), -1, np.int32)
+
+
+def is_crowded(index: np.ndarray, keys: int) -> bool:
+    """Whether `keys` keys need a larger index."""
+    return keys * 3 > len(index) * 2
+
+
+def index_of(keys: np.ndarray) -> np.ndarray:
+    """An index of distinct keys."""
+    link(index := new_index(len(keys)), keys, 0)
+    return index
+
+
+def compact(columns: Sequence[np.ndarray], keep: np.ndarray) -> int:
+    """Move the last rows to keep into the places of the others. Returns how many are kept."""
+    kept = int(np.count_nonzero(keep))
+    holes, last = np.flatnonzero(~keep[:kept]), kept + np.flatnonzero(keep[kept:])
+    for start in range(0, len(holes), _MOVES):
+        for column in columns:
+            column[holes[start : start + _MOVES]] = column[last[start : start + _MOVES]]
+    return kept
 
 
 @kernel(_INDEX, INTS, INTS)

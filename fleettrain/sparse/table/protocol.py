@@ -1,6 +1,6 @@
 """What can be done to a table, wherever its rows are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ class Spec(NamedTuple):
     init_scale: float = 0.0
     max_bytes: int | None = None  # in each process that holds a part of the table
     distribution: Distribution | None = None  # of first values, in place of `init_scale`
+    min_count: int = 1  # the occurrences after which an id gets a row
+    max_age: int | None = None  # the updates after which an unused id is dropped
 
 
 class Rows(NamedTuple):
@@ -36,6 +38,14 @@ class Rows(NamedTuple):
         return Rows(*(field[which] for field in self))
 
 
+class Counts(NamedTuple):
+    """Some ids that are waiting for a row."""
+
+    ids: np.ndarray  # int64 [n]
+    counts: np.ndarray  # uint32 [n]: how often each has occurred
+    seen: np.ndarray  # uint32 [n]: the clock at the last time
+
+
 class Status(NamedTuple):
     """A table's counts."""
 
@@ -43,6 +53,7 @@ class Status(NamedTuple):
     slots: int  # the values that the optimizer keeps for each weight
     steps: int  # the updates by the present optimizer, for Adam's bias correction
     clock: int  # all updates ever, by which rows age
+    waiting: int = 0  # the ids that have occurred, but fewer than `min_count` times
 
 
 class RowStore(Protocol):
@@ -66,13 +77,25 @@ class RowStore(Protocol):
         """Begin with a new optimizer, which keeps `slots` values for each weight."""
 
     def read(self, ids: np.ndarray, training: bool = False) -> np.ndarray:
-        """The weights of `ids`. An id without a row gives zeros, or in training its first value."""
+        """The weights of `ids`. An id without a row gives zeros, or in training its first value.
+
+        With a `min_count` it gives zeros in training too.
+        """
 
     def export(self, ids: np.ndarray, initial: Initial = 0.0) -> Rows:
         """The rows of `ids`, as training would find them."""
 
     def update(self, ids: np.ndarray, grads: np.ndarray, rule: Rule) -> None:
-        """Take one optimizer step. The ids are distinct."""
+        """Take one optimizer step. The ids are distinct. Those that are waiting are left out."""
+
+    def count(self, ids: np.ndarray, counts: np.ndarray, initial: Initial = 0.0) -> None:
+        """Before an update: add occurrences, and give a row to each id that reaches `min_count`."""
+
+    def waiting(self) -> Iterator[Counts]:
+        """Copies of the counts of all ids without a row, in runs that fit a message."""
+
+    def write_waiting(self, waiting: Counts) -> None:
+        """Take back a run of `waiting`."""
 
     def write(self, rows: Rows) -> None:
         """Add or replace whole rows."""
@@ -84,19 +107,38 @@ class RowStore(Protocol):
         """Copies of all rows, in runs that fit a message."""
 
     def prune(self, min_count: int = 0, max_age: int | None = None) -> None:
-        """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`."""
+        """Drop rows with fewer than `min_count` updates, or with none in the last `max_age`.
+
+        Ids that have not occurred in the last `max_age` stop waiting.
+        """
 
     def checksum(self) -> int:
         """Of the ids and weights, in any order and on any number of shards."""
 
 
 class SharedRowStore(RowStore, Protocol):
-    """A table that several workers update. Updates are queued until the next request."""
+    """A table that several workers update. Updates are queued until the next request.
+
+    So is a method that ends in `_later`. It returns a function that gives the answer, and that
+    sends everything queued, for all tables, if no request has done so yet.
+    """
+
+    def read_later(self, ids: np.ndarray, training: bool) -> Callable[[], np.ndarray]:
+        """`read`."""
+
+    def export_later(self, ids: np.ndarray, initial: Initial) -> Callable[[], Rows]:
+        """`export`."""
+
+    def has_later(self, ids: np.ndarray) -> Callable[[], np.ndarray]:
+        """Whether each id has a row."""
+
+    def stage_counts(self, ids: np.ndarray, counts: np.ndarray) -> None:
+        """`count`, as a part of the synchronous update that is staged next."""
 
     def stage(self, ids: np.ndarray, grads: np.ndarray) -> None:
         """Send this worker's part of a synchronous update."""
 
-    def staged_norm(self) -> float:
+    def staged_norm_later(self) -> Callable[[], float]:
         """The squared norm of the whole gradient, once every worker has staged its part."""
 
     def commit(self, rule: Rule | None) -> None:

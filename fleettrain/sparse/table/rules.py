@@ -18,8 +18,9 @@ STATE = {
     "adagrad": ("moment",),
     "adam": ("moment1", "moment2"),
     "amsgrad": ("moment1", "moment2", "moment2_max"),
+    "ftrl": ("squared", "linear"),
 }
-_SGD, _MOMENTUM, _NESTEROV, _ADAGRAD, _ADAM, _AMSGRAD = range(len(STATE))
+_SGD, _MOMENTUM, _NESTEROV, _ADAGRAD, _ADAM, _AMSGRAD, _FTRL = range(len(STATE))
 
 
 class Rule(NamedTuple):
@@ -35,20 +36,24 @@ class Rule(NamedTuple):
     decay: float = 0.0  # AdamW's, which bypasses the moments
     beta1: float = 0.0  # the momentum too
     beta2: float = 0.0
-    epsilon: float = 0.0
+    epsilon: float = 0.0  # FTRL's beta too
     initial: float = 0.0  # the state of a new row
+    lasso: float = 0.0  # FTRL's l1 and l2, which are no part of the gradient
+    ridge: float = 0.0
 
     def apply(
         self, weights: np.ndarray, state: np.ndarray, rows: np.ndarray, grads: np.ndarray, step: int
     ) -> None:
         """Update `rows` in place. `step` counts the table's updates from 1, as Adam's does."""
         kind, rate, epsilon = list(STATE).index(self.kind), self.lr, self.epsilon
-        if kind >= _ADAM:
+        if kind in (_ADAM, _AMSGRAD):
             correction = math.sqrt(1 - self.beta2**step)
             rate, epsilon = rate * correction / (1 - self.beta1**step), epsilon * correction
+        epsilon += rate * self.ridge
         keep = 1 - self.lr * self.decay
         shaping = (self.scale, self.low, self.high, self.l1, self.l2)
-        settings = np.array([*shaping, keep, rate, self.beta1, self.beta2, epsilon], np.float32)
+        moving = (keep, rate, self.beta1, self.beta2, epsilon, rate * self.lasso)
+        settings = np.array([*shaping, *moving], np.float32)
         _apply(weights, state, rows, grads, kind, settings)
 
 
@@ -58,7 +63,7 @@ _BLOCK = 2048  # values at a time: enough to fill vector registers, and few enou
 
 @numba.njit(inline="always")
 def _step(kind: int, settings: np.ndarray, block: np.ndarray, size: int) -> None:
-    scale, low, high, l1, l2, keep, rate, beta1, beta2, epsilon = settings
+    scale, low, high, l1, l2, keep, rate, beta1, beta2, epsilon, bound = settings
     g, w, m, v, peak = block[0], block[1], block[2], block[3], block[4]
     for j in range(size):
         g[j] = min(max(g[j] * scale, low), high) + l2 * w[j]
@@ -76,6 +81,18 @@ def _step(kind: int, settings: np.ndarray, block: np.ndarray, size: int) -> None
         for j in range(size):
             m[j] += g[j] * g[j]
             w[j] -= rate * g[j] / (np.sqrt(m[j]) + epsilon)
+    elif kind == _FTRL:
+        # `m` is the paper's n, and `v` its z times the rate. A weight other than zero implies its
+        # z, and taking it from there keeps a weight that was drawn, loaded or merged.
+        for j in range(size):
+            m[j] += g[j] * g[j]
+            divisor = np.sqrt(m[j]) + epsilon
+            if w[j] == 0:
+                v[j] = min(max(v[j], -bound), bound) + rate * g[j]
+            else:
+                v[j] = -w[j] * divisor - np.sign(w[j]) * bound + rate * g[j]
+            if g[j] != 0 and divisor > 0:
+                w[j] = (min(max(v[j], -bound), bound) - v[j]) / divisor
     else:
         rest1, rest2 = np.float32(1) - beta1, np.float32(1) - beta2
         for j in range(size):

@@ -30,4 +30,4 @@ def merge(table: Table, change: Rows, steps: int) -> None:
     rows.usage[:, 0] += 1
     rows.usage[:, 1] = rows.usage[:, 1].clip(max(0, table.clock + ahead))
     table.write(rows._replace(state=change.state))
-    table.steps, table.clock = table.steps + max(0, ahead), table.clock + max(0, ahead)
+    table.advance(max(0, ahead))

@@ -55,7 +55,7 @@ class EmbeddingAdapter:
 
     def upload(self, initial: Initial, send: bool = True) -> None:
         """Make the parameter's values the true ones. Where workers share a table, one sends."""
-        self.stale, self._lent = False, None
+        self.stale, self._lent, self.lookup.fetched = False, None, {}
         if send:
             values = to_numpy(self.weight)
             for ids in self._runs():

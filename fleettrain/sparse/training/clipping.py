@@ -8,7 +8,7 @@ from paddle import nn
 
 from fleettrain.compat.tensors import gradient, squared_norm
 from fleettrain.errors import ConfigError
-from fleettrain.sparse.training.learner import Learner
+from fleettrain.sparse.training.learner import Learner, squared_norms
 
 
 @paddle.no_grad()
@@ -20,14 +20,14 @@ def clip_and_apply(group: dict[str, Any], scales: dict[Learner, float]) -> None:
     if isinstance(clip, nn.ClipGradByValue):
         bounds = clip.min, clip.max
     elif isinstance(clip, nn.ClipGradByNorm):
-        for each in clipped:
-            norm = abs(scales[each]) * math.sqrt(each.squared_norm())
+        for each, square in squared_norms(clipped).items():
+            norm = abs(scales[each]) * math.sqrt(square)
             scales[each] *= clip.clip_norm / max(norm, clip.clip_norm)
     elif isinstance(clip, nn.ClipGradByGlobalNorm) and clipped:
         found = (gradient(p) for p in group["params"] if getattr(p, "need_clip", True))
         dense = [tensor for tensor in found if tensor is not None]
         squares = squared_norm(dense)
-        squares += sum(scales[each] ** 2 * each.squared_norm() for each in clipped)
+        squares += sum(scales[each] ** 2 * own for each, own in squared_norms(clipped).items())
         shrink = clip.clip_norm / max(math.sqrt(squares), clip.clip_norm)
         # After this, the optimizer's own clip of the dense gradients has nothing left to do.
         for tensor in dense if shrink < 1 else ():

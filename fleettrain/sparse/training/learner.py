@@ -1,5 +1,6 @@
 """One table and the optimizer that trains it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def rule_for(optimizer: Optimizer, group: dict[str, Any], parameter: paddle.Tens
     if settings is None:
         raise ConfigError(
             f"Servers cannot run {type(optimizer).__name__}, and this job keeps weights on them. "
-            "Use SGD, Momentum, Adagrad, Adam or AdamW, or train in one process."
+            "Use SGD, Momentum, Adagrad, Adam, AdamW or fleettrain.FTRL, or train in one process."
         )
     return Rule(**settings)
 
@@ -64,7 +65,7 @@ class Learner:
             else:
                 rule = rule_for(optimizer, group, self.handle)
                 self.state_names, self.initial = STATE[rule.kind], rule.initial
-        self.optimizer = optimizer
+        self.optimizer, self.lookup.initial = optimizer, self.initial
         return True
 
     def _borrow(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
@@ -80,11 +81,11 @@ class Learner:
         """Of this worker's part of the gradient."""
         return kernels.squared_norm(self._collect()[1])
 
-    def squared_norm(self) -> float:
-        """Of the gradient that the update will apply."""
+    def squared_norm_later(self) -> Callable[[], float]:
+        """A function that gives that of the gradient which the update will apply."""
         if self.joint is None:
-            return self.own_squared_norm()
-        return self._stage(self.joint).staged_norm()
+            return self.own_squared_norm
+        return self._stage(self.joint).staged_norm_later()
 
     def finish(self, scale: float | None, low: float = -np.inf, high: float = np.inf) -> None:
         """End the step: apply the gradient, scaled and clipped, or without a scale discard it."""
@@ -96,6 +97,8 @@ class Learner:
             own = rule.scale
             rule = rule._replace(scale=scale * own, low=low * own, high=high * own)
         ids, grads = self._collect()
+        if self.joint is None and scale is not None and self.lookup.counts:
+            self.lookup.table.count(*self.lookup.take_counts(), self.initial)
         if self.joint is not None:
             self._stage(self.joint).commit(rule)
         elif rule:
@@ -115,6 +118,7 @@ class Learner:
 
     def _forget(self) -> None:
         self.lookup.gradients, self._gradient, self._staged = [], None, False
+        self.lookup.counts = []
 
     def _collect(self) -> tuple[np.ndarray, np.ndarray]:
         self._gradient = self._gradient or self.lookup.take_gradient()
@@ -122,6 +126,14 @@ class Learner:
 
     def _stage(self, table: SharedRowStore) -> SharedRowStore:
         if not self._staged:
+            if self.lookup.counts:
+                table.stage_counts(*self.lookup.take_counts())
             table.stage(*self._collect())
             self._staged = True
         return table
+
+
+def squared_norms(learners: Iterable[Learner]) -> dict[Learner, float]:
+    """Of the gradient that each table's update will apply, in one request."""
+    asked = {learner: learner.squared_norm_later() for learner in learners}
+    return {learner: answer() for learner, answer in asked.items()}

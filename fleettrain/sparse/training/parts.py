@@ -7,7 +7,7 @@ import numpy as np
 from paddle import nn
 
 from fleettrain.compat.tensors import assign, to_numpy
-from fleettrain.sparse.table.protocol import Rows
+from fleettrain.sparse.table.protocol import Counts, Rows
 from fleettrain.sparse.training.detect import TableLayer
 from fleettrain.sparse.training.header import check_header
 from fleettrain.sparse.training.learner import Learner
@@ -38,6 +38,8 @@ def parts_of(tables: Tables, with_optimizer: bool) -> Iterator[Any]:
         for rows in learner.lookup.table.chunks():
             rows = rows if with_optimizer else rows._replace(state=rows.state[:, :0])
             yield {"table": name, **rows._asdict()}
+        for counts in learner.lookup.table.waiting():
+            yield {"table": name, "waiting": counts._asdict()}
 
 
 def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
@@ -65,8 +67,12 @@ def load_parts(tables: Tables, parts: Iterable[Any]) -> None:
             table.clear(saved.get("clock", saved["steps"]))  # the first release had one count
             table.restart(len(learner.state_names), steps=saved["steps"] if same else 0)
     for part in parts:
-        if (name := part["table"]) in loading:
+        if (name := part["table"]) not in loading:
+            continue
+        if "waiting" not in part:
             _write(loading[name], header[name]["state"], Rows(*(part[f] for f in Rows._fields)))
+        elif (table := loading[name].lookup.table).spec.min_count > 1:
+            table.write_waiting(Counts(**part["waiting"]))
     for name, learner in tables.learners.items():
         if learner.adapter and tables.in_fit:
             learner.adapter.upload(learner.initial, send=main and name not in loading)

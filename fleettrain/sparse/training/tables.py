@@ -22,8 +22,9 @@ from fleettrain.sparse.training.adapter import EmbeddingAdapter
 from fleettrain.sparse.training.cache import Cache
 from fleettrain.sparse.training.clipping import clip_and_apply
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers
-from fleettrain.sparse.training.learner import Learner
+from fleettrain.sparse.training.learner import Learner, squared_norms
 from fleettrain.sparse.training.lookup import to_device
+from fleettrain.sparse.training.prefetch import Prefetcher
 from fleettrain.utils.patching import patched
 
 OpenRemote = Callable[[Spec], SharedRowStore]
@@ -57,15 +58,19 @@ class Tables:
         self.learners: dict[str, Learner] = {}
         self.in_fit = False
         self._norms: dict[Learner, tuple[paddle.Tensor, float]] = {}
+        self._prefetcher = Prefetcher([])
         self.refresh()
 
     def refresh(self) -> None:
         """Outside `fit`: take up the table layers that the model has now."""
+        self._prefetcher.end()
         if self.in_fit:
             return
         layers = sparse_layers(self.model)
         learners = {name: _learner(self.model, name, layer) for name, layer in layers.items()}
         new = {name: each for name, each in learners.items() if self.learners.get(name) is not each}
+        if self._open_remote and learners != self.learners:
+            self._prefetcher = Prefetcher([learner.lookup for learner in learners.values()])
         self.layers, self.learners = layers, learners
         for name, learner in new.items():
             table = learner.lookup.table
@@ -74,7 +79,7 @@ class Tables:
             if self._open_remote and isinstance(table, Table):
                 learner.lookup.table = remote = self._open_remote(table.spec)
                 if self.group.rank == 0:
-                    fill(remote, table.status(), table.chunks())
+                    fill(remote, table.status(), table.chunks(), table.waiting())
         if new:
             self.group.barrier()
 
@@ -148,6 +153,7 @@ class Tables:
 
     def _release(self) -> None:
         self.in_fit = False
+        self._prefetcher.end()
         for learner in self.learners.values():
             lookup = learner.lookup
             lookup.gradients, lookup.frozen, lookup.refusal = None, False, None
@@ -160,6 +166,11 @@ class Tables:
             self._refuse_empty_tables()
         for learner in self.learners.values():
             learner.begin_step()
+
+    def prefetch(self, batch: Any) -> None:
+        """Call it before the model gets `batch`, so that all its look-ups take one request."""
+        if self._open_remote and self.learners:
+            self._prefetcher.begin(batch, self.model.training)
 
     def _refuse_empty_tables(self) -> None:
         """One that cannot learn would give only zeros. It is harmless until a step looks it up."""
@@ -193,16 +204,19 @@ class Tables:
 
     def norms(self, factor: float) -> list[paddle.Tensor]:
         """The norm of each table's gradient times `factor`. Scaling one scales that gradient."""
-        for learner in self.learners.values():
-            if learner not in self._norms and not learner.lookup.frozen:
-                norm = math.sqrt(learner.squared_norm())
-                self._norms[learner] = to_device(np.array([norm * factor], np.float32)), norm
+        learners = [
+            e for e in self.learners.values() if e not in self._norms and not e.lookup.frozen
+        ]
+        for learner, square in squared_norms(learners).items():
+            norm = math.sqrt(square)
+            self._norms[learner] = to_device(np.array([norm * factor], np.float32)), norm
         return [tensor for tensor, _ in self._norms.values()]
 
     def update(self, factor: float) -> None:
         """Apply the gradients times `factor`. Call it before the dense update, for the clip."""
         learners = [learner for learner in self.learners.values() if not learner.lookup.frozen]
         scales = dict.fromkeys(learners, factor)
+        self._prefetcher.end()
         for learner, (tensor, norm) in self._norms.items():
             # Dividing in float32 too keeps the scale exact where a callback changed nothing.
             before = float(np.float32(norm * factor))

@@ -84,6 +84,10 @@ class EagerEngine(Engine):
     def in_lockstep(self) -> bool:
         return self.exchange.in_lockstep
 
+    def prefetch(self, batch: Any) -> None:
+        if self.placement.tables:
+            self.placement.tables.prefetch(batch)
+
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
         return self.exchange.agree(has_data, rows, requests)
 
@@ -127,6 +131,7 @@ class EagerEngine(Engine):
         expected, results = rows * self._weight_per_row, []
         with exchange.differentiating():
             for batch in batches:
+                self.prefetch(batch.data)
                 with hooks.around("around_forward"):
                     output = objective(batch.data)
                 weight = weight_of(output, batch.rows, objective.loss, alone)

@@ -55,6 +55,9 @@ def resolve(given: Any, context: Context, optimizer: Any) -> Any:
     for layer in sparse_layers(state.model).values():
         if isinstance(layer, TableLayer) and layer.lookup.table.spec.distribution is not None:
             raise _refuse("draws only uniform first rows, so it needs init_scale= for weight_attr=")
+        spec = layer.lookup.table.spec if isinstance(layer, TableLayer) else None
+        if spec and (spec.min_count > 1 or spec.max_age):
+            raise _refuse("would ignore a table's min_count= and max_age=")
     _check_optimizer(optimizer, state.model, on_servers=not steps, tables=bool(kinds))
     return strategy
 
