@@ -93,7 +93,10 @@ class Callback:
         return nullcontext()
 
     def on_gradients(self, state: State) -> None:
-        """`state.gradients()` are complete, and not yet clipped. May call `state.skip_update`."""
+        """`state.gradients()` are complete, and not yet clipped. May call `state.skip_update`.
+
+        If the optimizers take turns, this and the other hooks within a step run in each turn.
+        """
 
     def around_update(self, state: State) -> Around:
         """Clipping and the optimizer's update."""

@@ -6,6 +6,8 @@ again, and its `state_dict` is empty on 2.6 between a load and the first step.
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from paddle.optimizer.lr import LRScheduler
 from fleettrain.compat.tensors import assign, to_numpy
 from fleettrain.errors import CheckpointError
 from fleettrain.utils import tree
+from fleettrain.utils.patching import patched
 
 # CosineAnnealingWarmRestarts leaves these out of its state_dict.
 RESTART_COUNTERS = ("T_cur", "T_i")
@@ -36,6 +39,24 @@ def innermost(optimizer: Optimizer) -> Optimizer:
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
     rate = innermost(optimizer)._learning_rate
     return rate if isinstance(rate, LRScheduler) else None
+
+
+@contextmanager
+def before_updates(check: Callable[[Optimizer], None]) -> Iterator[None]:
+    """Call `check` with any optimizer that is about to step within the block."""
+
+    def checked(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            check(self)
+            return stock(self, *args, **kwargs)
+
+        return method
+
+    with (
+        patched(Optimizer, "_apply_optimize", checked(Optimizer._apply_optimize)),
+        patched(LBFGS, "step", checked(LBFGS.step)),
+    ):
+        yield
 
 
 def take_parameters(optimizer: Optimizer, fresh: Optimizer) -> None:
@@ -100,13 +121,29 @@ def optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer) -> dict[str, A
     return state
 
 
+def joined_state(states: list[dict[str, Any]]) -> dict[str, Any]:
+    """The states of a run's optimizers as one. That of a single optimizer stays as it is."""
+    types = " and ".join(state["type"] for state in states)
+    return states[0] if len(states) == 1 else {"type": types, "optimizers": states}
+
+
+def split_state(state: dict[str, Any], optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    """Undo `joined_state`, for a run with these `optimizers`."""
+    _check_type(state, " and ".join(type(optimizer).__name__ for optimizer in optimizers))
+    return state.get("optimizers", [state])
+
+
+def _check_type(state: dict[str, Any], own: str) -> None:
+    if state["type"] != own:
+        raise CheckpointError(
+            f"the checkpoint was trained with {state['type']}, but this run uses {own}. Use the "
+            "same optimizer, or another checkpoint folder."
+        )
+
+
 def load_optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer, state: Any) -> None:
     """Take back an `optimizer_state`, apart from the learning rate: see `compat.rate`."""
-    if state["type"] != type(optimizer).__name__:
-        raise CheckpointError(
-            f"the checkpoint was trained with {state['type']}, but this run uses "
-            f"{type(optimizer).__name__}. Use the same optimizer, or another checkpoint folder."
-        )
+    _check_type(state, type(optimizer).__name__)
     owned = {id(p) for p in parameters_of(optimizer)}
     for path, parameter in model.named_parameters():
         if path in state["slots"] and id(parameter) in owned:

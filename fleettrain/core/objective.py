@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.jit import working_super
+from fleettrain.compat.optimizer import before_updates
 from fleettrain.compat.tensors import for_executor, gradients_kept
 from fleettrain.core.batch import Fields
 from fleettrain.core.loss import Loss, StepOutput
@@ -15,7 +16,8 @@ from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.several import SumOfLosses
 from fleettrain.core.own_loss import OwnLoss
 from fleettrain.core.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
-from fleettrain.core.steps import has_method, own_copy, weights_of
+from fleettrain.core.steps import TURN, has_method, own_copy, refuse_own_update, weights_of
+from fleettrain.core.turns import Turns
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils import tree
 
@@ -31,7 +33,9 @@ class _Method(paddle.nn.Layer):
         # Paddle 2.6 reuses a trace for a dict with other keys, unless it has branched on them.
         if structure == "":
             return None
-        return self.model.training_step(*args) if self.is_step else self.model(*args, **kwargs)
+        if self.is_step:
+            return self.model.training_step(*args, **kwargs)
+        return self.model(*args, **kwargs)
 
 
 def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -79,6 +83,8 @@ class Objective(paddle.nn.Layer):
         self.loss = self.validation_loss = Loss(function, "training_step" * self.has_step or None)
         if self.has_validation_step:
             self.validation_loss, self.loss.optional_output = Loss(None, "validation_step"), True
+        takes_turns = self.has_step and TURN in parameters(model.training_step)
+        self.turns = Turns(self.loss) if takes_turns else None
         #: Whether the script has asked for metrics, and not left them to the default.
         self.has_metrics = False
         self.compiles = compile
@@ -120,13 +126,24 @@ class Objective(paddle.nn.Layer):
             return batch
         return {**as_dict(batch), **dict.fromkeys(roles.unused)}
 
-    def forward(self, batch: Any) -> StepOutput:
+    def evaluate(self, batch: Any, rows: int) -> list[StepOutput]:
+        """What a batch adds to an evaluation: one outcome, or one for each optimizer's turn."""
+        if self.turns is None or self.has_validation_step:
+            return [self(batch)]
+        turns = range(len(self.turns.losses))
+        return self.turns.evaluated([self(batch, turn) for turn in turns], rows)
+
+    def loss_of(self, turn: int | None) -> Loss:
+        """The training loss in an optimizer's `turn`. That is None if one loss serves all."""
+        return self.loss if self.turns is None or turn is None else self.turns.losses[turn]
+
+    def forward(self, batch: Any, turn: int | None = None) -> StepOutput:
         """The loss of a labelled batch, with the output and the label for the metrics."""
         if self.has_validation_step and not self.training:
             step, weights = self.model.validation_step, weights_of(batch)
             return self.validation_loss.of_step(step, own_copy(batch), weights)
         if self.has_step:
-            return self._step(batch)
+            return self._step(batch, turn)
         roles: Any = self.fields.labelled(batch, self.training)
         if roles.named:
             batch = as_dict(batch)
@@ -143,17 +160,23 @@ class Objective(paddle.nn.Layer):
             label = tuple(label.values())
         return self.loss(output, label, batch[WEIGHT_KEY] if roles.weighted else None)
 
-    def _step(self, batch: Any) -> StepOutput:
-        own, weights = own_copy(batch), weights_of(batch)
-        compiled = self._compiled_step if self.compiles else None
+    def _step(self, batch: Any, turn: int | None) -> StepOutput:
+        index = {} if turn is None else {TURN: turn}
+        step = partial(self.model.training_step, **index)
+        compiled = partial(self._compiled_step, index) if self.compiles else None
         is_new = self.fields.is_new(batch, self.training)
-        with self.fields.watching_step(batch, self.training) if is_new else nullcontext():
-            outcome = self.loss.of_step(
-                self.model.training_step, own, weights, compiled, eager=is_new
+        with (
+            self.fields.watching_step(batch, self.training) if is_new else nullcontext(),
+            before_updates(partial(refuse_own_update, self.model)),
+        ):
+            outcome = self.loss_of(turn).of_step(
+                step, own_copy(batch), weights_of(batch), compiled, eager=is_new
             )
         if roles := self.fields.labelled(batch, self.training):
             self.fields.seen.add(roles.select(as_dict(batch) if roles.named else batch))
+        if self.turns and turn is not None and self.has_metrics:
+            self.turns.check_output(outcome, turn)
         return outcome
 
-    def _compiled_step(self, batch: Any) -> Any:
-        return _run_compiled(self.compiled_step, (batch,), {})
+    def _compiled_step(self, index: dict[str, int], batch: Any) -> Any:
+        return _run_compiled(self.compiled_step, (batch,), index)

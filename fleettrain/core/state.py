@@ -56,7 +56,8 @@ class State:
     Steps and epochs count on through resumes and further calls of `fit`.
 
     Attributes:
-        model, optimizer, callbacks: what the Trainer was given, or has made by default.
+        model, optimizers, callbacks: what the Trainer was given, or has made by default.
+        optimizer_index: whose turn it is within a step, if the optimizers take turns; else None.
         device: such as "cpu" or "gpu:0".
         settings: the hyperparameters of this call of `fit`.
         rank, world_size, is_main: this process's place in the job.
@@ -83,14 +84,15 @@ class State:
         self,
         runtime: Runtime,
         model: paddle.nn.Layer,
-        optimizer: paddle.optimizer.Optimizer | None,
+        optimizers: Sequence[paddle.optimizer.Optimizer],
         callbacks: Sequence[object],
         role: Role,
         device: str,
     ) -> None:
         self._runtime = runtime
         self.model, self.callbacks, self.device = model, list(callbacks), device
-        self.optimizer: paddle.optimizer.Optimizer = optimizer
+        self.optimizers = list(optimizers)
+        self.optimizer_index: int | None = None
         self.settings: dict[str, Any] = {}
         self.rank, self.world_size, self.is_main = role.rank, role.world_size, role.rank == 0
         self.group = Group()
@@ -108,6 +110,20 @@ class State:
         self.metric_names: list[str] = []
         self.requests: frozenset[str] = frozenset()
         self.exception: BaseException | None = None
+
+    @property
+    def optimizer(self) -> paddle.optimizer.Optimizer:
+        """The one optimizer, which `around_fit` may replace. None until `fit` has made it."""
+        if len(self.optimizers) > 1:
+            raise ConfigError(
+                f"this run has {len(self.optimizers)} optimizers, so take one from the list "
+                "`optimizers`, in place of `optimizer`"
+            )
+        return next(iter(self.optimizers), None)
+
+    @optimizer.setter
+    def optimizer(self, optimizer: paddle.optimizer.Optimizer) -> None:
+        self.optimizers = [optimizer]
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -150,7 +166,10 @@ class State:
         return self._runtime.on_any_rank(flag)
 
     def skip_update(self) -> None:
-        """In `on_gradients`, on every rank: leave the weights and the learning rate as they are."""
+        """In `on_gradients`, on every rank: leave the weights and the learning rate as they are.
+
+        If the optimizers take turns, this holds for the one whose turn it is.
+        """
         self.skipped = True
 
     def on_main(self, action: Callable[[], T]) -> T | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from fleettrain.compat.optimizer import parameters_of
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.roles import WEIGHT_KEY
 from fleettrain.errors import ConfigError
@@ -32,6 +33,17 @@ def has_method(model: paddle.nn.Layer, name: str) -> bool:
                 * hasattr(model, "configure_optimizers")
             )
     return True
+
+
+def refuse_own_update(model: paddle.nn.Layer, optimizer: paddle.optimizer.Optimizer) -> None:
+    """Called before an optimizer steps within `training_step`. It may move other tensors."""
+    if not {id(p) for p in model.parameters()}.isdisjoint(map(id, parameters_of(optimizer))):
+        raise ConfigError(
+            f"training_step steps an optimizer ({type(optimizer).__name__}) by itself. The ranks "
+            "would not share that update, nor would checkpoints keep its state. Give the Trainer "
+            "all optimizers, as in Trainer(model, [first, second]), and return the loss of each "
+            f"from training_step(self, batch, {TURN})"
+        )
 
 
 def own_copy(batch: Any) -> Any:

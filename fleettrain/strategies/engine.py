@@ -83,6 +83,8 @@ class Engine(ABC):
         # A step's total weight is known too late to divide by, so its gradients are scaled by
         # this estimate from the step before, and corrected only if that was wrong.
         self._weight_per_row = 1.0
+        #: The places of the optimizers that did not move in their turn of the last step.
+        self.skipped_turns: list[int] = []
 
     @abstractmethod
     def describe(self) -> str:
@@ -117,7 +119,7 @@ class Engine(ABC):
     def _step_loss(self, totals: Totals) -> StepLoss:
         """The loss that `totals` make. They also tell what to expect of the next step."""
         if totals.summed:
-            self.context.objective.loss.summed = True
+            self.context.objective.loss_of(self.state.optimizer_index).summed = True
             return StepLoss(totals.loss, totals.weight)
         if not totals.weight:
             return StepLoss(0.0, 0.0)
@@ -129,9 +131,11 @@ class Engine(ABC):
         if math.isfinite(loss) and finite_gradients:
             return
         fault = "the gradients are not finite" if math.isfinite(loss) else f"the loss is {loss}"
+        turn = self.state.optimizer_index
+        update = "that step" if turn is None else f"the update of optimizer {turn}"
         raise NonFiniteError(
             f"{fault} at step {self.state.step + 1} (epoch {self.state.epoch + 1}); "
-            "that step was not applied. Lower the learning rate, or look for NaN in the data."
+            f"{update} was not applied. Lower the learning rate, or look for NaN in the data."
         )
 
     @property

@@ -3,10 +3,13 @@
 Which of fleet's own options a static graph can honour is in `static.options`.
 """
 
+from collections import Counter
 from functools import partial
 
 import paddle
 
+from fleettrain.compat.optimizer import parameters_of
+from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.strategies.eager.all_reduce import AllReduce
@@ -53,7 +56,8 @@ def resolve(strategy: Strategy | None, context: Context) -> Engine:
         update = ShardedUpdate
     notes = ["sharded optimizer"] * ranks.shard_optimizer
     notes += ["synchronised BatchNorm"] * ranks.sync_batch_norm
-    return EagerEngine(context, exchange, update, placement, notes, partial(_check, ranks, context))
+    check = partial(_check, ranks, servers, context)
+    return EagerEngine(context, exchange, update, placement, notes, check)
 
 
 def _check_tables(ranks: DataParallel, context: Context) -> None:
@@ -69,20 +73,45 @@ def _check_tables(ranks: DataParallel, context: Context) -> None:
         )
 
 
-def _check(ranks: DataParallel, context: Context) -> None:
+def _check(ranks: DataParallel, servers: ParameterServer, context: Context) -> None:
     """Before each `fit`, which may bring another optimizer and new layers."""
     _check_tables(ranks, context)
-    optimizer = context.state.optimizer
-    searches = isinstance(optimizer, paddle.optimizer.LBFGS)
-    if ranks.local_sgd_steps and searches:
-        raise ConfigError("LBFGS needs the loss of all ranks, so leave out local_sgd_steps")
-    if ranks.shard_optimizer and (searches or hasattr(optimizer, "inner_optimizer")):
+    if context.objective.turns is None:
+        _check_one_loss(context.state)
+    elif servers.mode != "sync":
         raise ConfigError(
-            f"{type(optimizer).__name__} cannot be split by parameter. "
-            "Leave out shard_optimizer, or use another optimizer."
+            f"optimizers cannot take turns with mode={servers.mode!r}, in which a turn would not "
+            "wait for the other workers' last one. Use mode='sync'."
         )
+    for optimizer in context.state.optimizers:
+        searches = isinstance(optimizer, paddle.optimizer.LBFGS)
+        if ranks.local_sgd_steps and searches:
+            raise ConfigError("LBFGS needs the loss of all ranks, so leave out local_sgd_steps")
+        if ranks.shard_optimizer and (searches or hasattr(optimizer, "inner_optimizer")):
+            raise ConfigError(
+                f"{type(optimizer).__name__} cannot be split by parameter. "
+                "Leave out shard_optimizer, or use another optimizer."
+            )
     if ranks.sync_batch_norm and context.objective.compiles:
         raise ConfigError("sync_batch_norm cannot be compiled, so leave out compile=True")
+
+
+def _check_one_loss(state: State) -> None:
+    """Optimizers that share a loss update side by side, from the same gradients."""
+    if len(state.optimizers) == 1:
+        return
+    remedy = "or let them take turns, with training_step(self, batch, optimizer_index)."
+    holders = Counter(key for each in state.optimizers for key in {*map(id, parameters_of(each))})
+    for path, parameter in state.model.named_parameters():
+        if holders[id(parameter)] > 1:
+            raise ConfigError(
+                f"two optimizers hold {path}, which one loss would then move twice. Leave it out "
+                f"of one, {remedy}"
+            )
+    if any(isinstance(each, paddle.optimizer.LBFGS) for each in state.optimizers):
+        raise ConfigError(
+            f"LBFGS computes the gradients anew, so it cannot share them. Use it alone, {remedy}"
+        )
 
 
 def _static(strategy: Static, context: Context) -> Engine | None:

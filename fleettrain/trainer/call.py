@@ -31,7 +31,7 @@ class FitCall:
     first_epoch: int = 0
     loaded: dict[str, str] = field(default_factory=dict)  # see `loaded_weights`
     started_from: str | None = None  # stands for those that the run's first process had loaded
-    optimizer: dict[str, Any] = field(default_factory=dict)  # its settings
+    optimizers: list[dict[str, Any]] = field(default_factory=list)  # the settings of each
     own_schedule: bool = False  # its schedule spans this call alone, as a model's default does
     _data: dict[str, Any] | None = None
 
@@ -54,7 +54,7 @@ class FitCall:
             "seed": self.seed,
             "loaded": combined(self.loaded) or self.started_from,
             "limits": {"epochs": self.epochs, "max_steps": self.max_steps},
-            "optimizer": self.optimizer,
+            "optimizer": self.optimizers if self.optimizers[1:] else self.optimizers[0],
         }
 
 

@@ -15,27 +15,37 @@ def default_metrics(objective: Objective) -> Any:
     return ["accuracy"] if objective.validation_loss.is_default else []
 
 
-class DefaultOptimizer:
-    """The model's own optimizer, or Adam. It follows the model as layers come, go and thaw."""
+class DefaultOptimizers:
+    """The model's own optimizers, or Adam. They follow the model as layers come, go and thaw."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self.optimizer: Optimizer = None
+        self.optimizers: list[Optimizer] = []
         self._offered: set[str] = set()  # what was trainable when the model last chose
 
-    def begin_fit(self, schedule: Schedule) -> Optimizer:
+    def begin_fit(self, schedule: Schedule) -> list[Optimizer]:
         self._schedule = schedule
         # A default schedule spans one call of `fit`, so the next call needs a new one.
-        if self.optimizer is None or scheduler_of(self.optimizer):
-            self.optimizer = self._make()
+        if not self.optimizers or any(map(scheduler_of, self.optimizers)):
+            self.optimizers = self._make()
         self.take_up()
-        return self.optimizer
+        return list(self.optimizers)
 
     def take_up(self) -> None:
         """Hold the model's present parameters, keeping what was learned about the others."""
         present = {parameter.name for parameter in self._objective.parameters()}
-        if self._missing() or any(p.name not in present for p in parameters_of(self.optimizer)):
-            take_parameters(self.optimizer, self._make())
+        if self._missing() or not self._held() <= present:
+            fresh = self._make()
+            if len(fresh) != len(self.optimizers):
+                raise ConfigError(
+                    f"make_optimizer gave {len(self.optimizers)} optimizers, and now gives "
+                    f"{len(fresh)}. Make a new Trainer for the changed model."
+                )
+            for optimizer, new in zip(self.optimizers, fresh, strict=True):
+                take_parameters(optimizer, new)
+
+    def _held(self) -> set[str]:
+        return {p.name for optimizer in self.optimizers for p in parameters_of(optimizer)}
 
     def check(self) -> None:
         """Refuse parameters that have come in the middle of `fit`, and would not be trained."""
@@ -47,26 +57,31 @@ class DefaultOptimizer:
             )
 
     def _missing(self) -> list[str]:
-        known = self._offered | {parameter.name for parameter in parameters_of(self.optimizer)}
+        known = self._offered | self._held()
         named = self._objective.model.named_parameters()
         return [path for path, p in named if not p.stop_gradient and p.name not in known]
 
-    def _make(self) -> Optimizer:
+    def _make(self) -> list[Optimizer]:
         model = self._objective.model
         self._offered = {p.name for p in model.parameters() if not p.stop_gradient}
         if hasattr(model, "make_optimizer"):
-            return model.make_optimizer(self._schedule)
+            return _listed(model.make_optimizer(self._schedule), "make_optimizer must return")
         if hasattr(model, "configure_optimizers"):
             raise ConfigError(
                 f"{type(model).__name__}.configure_optimizers would not be called. Rename it to "
                 "make_optimizer(self, schedule) and return the optimizer, with any scheduler as "
                 "its learning rate; or pass the optimizer to the Trainer."
             )
+        if self._objective.turns:
+            raise ConfigError(
+                "training_step takes an optimizer_index, so give the Trainer the optimizers, as in "
+                "Trainer(model, [first, second]), or return that list from make_optimizer."
+            )
         if not model.parameters():
             raise ConfigError("the model has no parameters to train")
         if len(self._objective.parameters()) > len(model.parameters()):
             _check_loss_is_frozen(self._objective)
-        return paddle.optimizer.Adam(parameters=model.parameters())
+        return [paddle.optimizer.Adam(parameters=model.parameters())]
 
 
 def _check_loss_is_frozen(objective: Objective) -> None:
@@ -78,11 +93,20 @@ def _check_loss_is_frozen(objective: Objective) -> None:
         )
 
 
-def check_optimizer(optimizer: Any, model: paddle.nn.Layer) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise ConfigError(f"optimizer= takes a Paddle optimizer, not {optimizer!r}")
+def _listed(given: Any, rule: str) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise ConfigError(f"{rule} a Paddle optimizer, or a list of them, not {given!r}")
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ConfigError(f"{rule} a list of distinct optimizers, but this one holds one twice")
+    return optimizers
+
+
+def checked_optimizers(given: Any, model: paddle.nn.Layer) -> list[Optimizer]:
+    """The script's optimizer, or its several, as a list."""
+    optimizers = _listed(given, "optimizer= takes")
     own = {id(parameter) for parameter in model.parameters()}
-    foreign = [p for p in parameters_of(optimizer) if id(p) not in own]
+    foreign = [p for each in optimizers for p in parameters_of(each) if id(p) not in own]
     if foreign:
         raise ConfigError(
             f"the optimizer holds {len(foreign)} parameters that are not in this model, such as "
@@ -90,3 +114,4 @@ def check_optimizer(optimizer: Any, model: paddle.nn.Layer) -> None:
             "pass to the Trainer, after any layer is replaced; a loss with parameters must be a "
             "sublayer of that model."
         )
+    return optimizers

@@ -74,10 +74,11 @@ def _round(run: Run, feed: Feed, tracker: MetricTracker, size: int) -> tuple[int
         if batch.rows:
             run.engine.prefetch(batch.data)
             with run.hooks.around("around_forward"):
-                output = run.objective(batch.data)
-            if output.loss is not None:
-                has_loss, weight = True, batch.rows if output.weight is None else output.weight
-                tracker.add_loss(output.loss, weight)
-            tracker.add(output, batch.rows, batch.data)
+                outputs = run.objective.evaluate(*batch)
+            for output in outputs:
+                if output.loss is not None:
+                    has_loss, weight = True, batch.rows if output.weight is None else output.weight
+                    tracker.add_loss(output.loss, weight)
+                tracker.add(output, batch.rows, batch.data)
     tracker.share()
     return batches, rows, has_loss

@@ -88,7 +88,7 @@ class Loop:
             if math.isfinite(state.loss):  # else a callback has skipped the update
                 run.tracker.add_loss(state.loss, weight / state.world_size)
             if not state.skipped:
-                self.learning_rate.after_update(state.epoch_step)
+                self.learning_rate.after_update(state.epoch_step, run.engine.skipped_turns)
             state.step += 1
             state.epoch_step += 1
             run.position += accumulate * self.call.feeder.global_batch_size

@@ -12,7 +12,7 @@ from fleettrain.compat.rate import settings_of
 from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
 from fleettrain.trainer.call import FitCall, loaded_weights
-from fleettrain.trainer.defaults import DefaultOptimizer, check_optimizer
+from fleettrain.trainer.defaults import DefaultOptimizers, checked_optimizers
 from fleettrain.trainer.feed import Feeder
 from fleettrain.trainer.fit import Loop
 from fleettrain.trainer.learning_rate import LearningRate
@@ -32,7 +32,7 @@ class Fitter:
     ) -> None:
         self._run, self._lr_interval, self._lr_monitor = run, lr_interval, lr_monitor
         self._talks = progress and run.state.is_main
-        self._default = DefaultOptimizer(run.objective) if run.state.optimizer is None else None
+        self._default = None if run.state.optimizers else DefaultOptimizers(run.objective)
         self._last: FitCall | None = None  # if it stopped within an epoch
 
     def fit(
@@ -58,6 +58,13 @@ class Fitter:
         if self._last:
             call.identify()  # now, as its files may be gone by the next call
         return state.history
+
+    def count_turns(self, rows: int) -> None:
+        """Tell a `training_step` that takes turns how many there are, also before any `fit`."""
+        objective, optimizers = self._run.objective, self._run.state.optimizers
+        if objective.turns and (optimizers or not objective.has_validation_step):
+            made = optimizers or DefaultOptimizers(objective).begin_fit(Schedule(rows, 1, 1))
+            objective.turns.expect(len(made))
 
     def _reset(self, call: FitCall, validation: list[Evaluation]) -> None:
         """Forget what belonged to the last call, except the place in the same data."""
@@ -85,14 +92,15 @@ class Fitter:
         if self._default:
             whole = steps and call.epochs and steps * call.epochs - run.position // rows_per_step
             total = min(filter(None, (call.max_steps, whole)), default=None)
-            state.optimizer = self._default.begin_fit(Schedule(rows_per_step, steps, total))
+            state.optimizers = self._default.begin_fit(Schedule(rows_per_step, steps, total))
         else:
-            check_optimizer(state.optimizer, state.model)
-        call.own_schedule = bool(self._default and scheduler_of(state.optimizer))
+            checked_optimizers(state.optimizers, state.model)
+        call.own_schedule = bool(self._default) and any(map(scheduler_of, state.optimizers))
+        rates = {f"learning_rate_{i}": each.get_lr() for i, each in enumerate(state.optimizers)}
         state.settings = {
             "model": type(state.model).__name__,
-            "optimizer": type(state.optimizer).__name__,
-            "learning_rate": state.optimizer.get_lr(),
+            "optimizer": ", ".join(type(optimizer).__name__ for optimizer in state.optimizers),
+            **(rates if len(rates) > 1 else {"learning_rate": state.optimizer.get_lr()}),
             "global_batch_size": feeder.global_batch_size,
             "accumulate": run.context.accumulate,
             "epochs": call.epochs,
@@ -113,11 +121,12 @@ class Fitter:
                 in_mode(run.objective, state, training=True),
                 run.hooks.around("around_fit"),
             ):
-                if self._default and state.optimizer is self._default.optimizer:
+                if self._default and state.optimizers == self._default.optimizers:
                     self._default.take_up()
                 run.share_weights(always=bool(run.finished))
-                call.optimizer = settings_of(state.optimizer)
-                call.optimizer["lr_interval"] = self._lr_interval or "step"
+                interval = {"lr_interval": self._lr_interval or "step"}
+                call.optimizers = [settings_of(each) | interval for each in state.optimizers]
+                self.count_turns(call.feeder.global_batch_size)
                 with run.engine.training():
                     run.snapshots = resumer
                     yield
@@ -137,7 +146,7 @@ class Fitter:
             each.feeder.reader.follow(run.vocabulary)
 
     def _check_model(self) -> None:
-        if self._default and self._run.state.optimizer is self._default.optimizer:
+        if self._default and self._run.state.optimizers == self._default.optimizers:
             self._default.check()
 
     def _describe(self, batch: Any) -> None:

@@ -1,6 +1,6 @@
 """When the learning-rate scheduler steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeGuard
 
@@ -23,40 +23,54 @@ class LearningRate:
     def __init__(
         self, state: State, interval: str | None, monitor: str | None, epochs: int | None
     ) -> None:
-        optimizer, names = state.optimizer, state.metric_names
-        self._optimizer, self._interval, self._epochs = optimizer, interval or "step", epochs or 0
-        scheduler, self._monitor = scheduler_of(optimizer), monitor or "loss"
+        self._state, names = state, state.metric_names
+        self._interval, self._epochs = interval or "step", epochs or 0
+        self._monitor = monitor or "loss"
+        self._watched: list[lr.LRScheduler] = []  # in doubt until the epoch shows its length
         if monitor:
             check_monitor(monitor, state, "lr_monitor")
-        elif isinstance(scheduler, lr.ReduceOnPlateau):
-            self._monitor = validation_loss(names, "Trainer(lr_monitor=)") or "loss"
-        if isinstance(scheduler, lr.ReduceOnPlateau) and scheduler.mode == "max" and not monitor:
-            raise ConfigError(
-                "ReduceOnPlateau has mode='max', so it cannot be meant for the loss. Name its "
-                f"metric with Trainer(lr_monitor=), from: {', '.join(names)}."
-            )
-        # A schedule that has begun was settled by an earlier call of `fit`.
-        in_doubt = interval is None and epochs and _counts(scheduler) and scheduler.last_epoch <= 0
-        self._watching = bool(in_doubt) and state.steps_per_epoch is None
-        if in_doubt and state.steps_per_epoch != 1:
-            _check_counts_steps(scheduler, self._epochs, state.steps_per_epoch or _FEWEST_STEPS)
+        for scheduler in self._schedulers():
+            if isinstance(scheduler, lr.ReduceOnPlateau) and not monitor:
+                self._monitor = validation_loss(names, "Trainer(lr_monitor=)") or "loss"
+                if scheduler.mode == "max":
+                    raise ConfigError(
+                        "ReduceOnPlateau has mode='max', so it cannot be meant for the loss. Name "
+                        f"its metric with Trainer(lr_monitor=), from: {', '.join(names)}."
+                    )
+            # A schedule that has begun was settled by an earlier call of `fit`.
+            if interval is None and epochs and _counts(scheduler) and scheduler.last_epoch <= 0:
+                if state.steps_per_epoch is None:
+                    self._watched.append(scheduler)
+                if state.steps_per_epoch != 1:
+                    _check_counts_steps(scheduler, epochs, state.steps_per_epoch or _FEWEST_STEPS)
 
-    def after_update(self, epoch_step: int) -> None:
-        scheduler = scheduler_of(self._optimizer)
-        if self._interval == "step" and _counts(scheduler):
-            scheduler.step()
-            if self._watching and epoch_step > _FEWEST_STEPS and epoch_step.bit_count() == 1:
+    def _schedulers(self, skipped: Collection[int] = ()) -> list[lr.LRScheduler]:
+        """Each one once, though optimizers may share it."""
+        found = []
+        for index, optimizer in enumerate(self._state.optimizers):
+            scheduler = scheduler_of(optimizer)
+            if scheduler and index not in skipped and scheduler not in found:
+                found.append(scheduler)
+        return found
+
+    def after_update(self, epoch_step: int, skipped: Collection[int]) -> None:
+        """`skipped` are the places of the optimizers that sat this step out."""
+        for scheduler in self._schedulers(skipped) if self._interval == "step" else ():
+            if _counts(scheduler):
+                scheduler.step()
+        if self._watched and epoch_step > _FEWEST_STEPS and epoch_step.bit_count() == 1:
+            for scheduler in self._watched:
                 _check_counts_steps(scheduler, self._epochs, epoch_step)
 
     def after_results(self, results: Mapping[str, float]) -> None:
-        scheduler = scheduler_of(self._optimizer)
-        if isinstance(scheduler, lr.ReduceOnPlateau):
-            scheduler.step(monitored(self._monitor, results, "lr_monitor"))
+        for scheduler in self._schedulers():
+            if isinstance(scheduler, lr.ReduceOnPlateau):
+                scheduler.step(monitored(self._monitor, results, "lr_monitor"))
 
     def after_epoch(self) -> None:
-        scheduler = scheduler_of(self._optimizer)
-        if self._interval == "epoch" and _counts(scheduler):
-            scheduler.step()
+        for scheduler in self._schedulers() if self._interval == "epoch" else ():
+            if _counts(scheduler):
+                scheduler.step()
 
 
 def _counts(scheduler: lr.LRScheduler | None) -> TypeGuard[lr.LRScheduler]:

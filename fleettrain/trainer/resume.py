@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleettrain.compat import rate
+from fleettrain.compat.optimizer import split_state
 from fleettrain.core.state import Snapshot
 from fleettrain.data.identity import difference
 from fleettrain.errors import CheckpointError
@@ -189,23 +190,25 @@ class Resumer:
                 self._restore_rate(tree)
 
     def _restore_rate(self, tree: Any) -> None:
-        run, call, state = self.run, self.call, self.run.state
-        was = tree["run"]["call"]["optimizer"] if "run" in tree else call.optimizer
-        changed = [name for name in was if call.optimizer.get(name, was[name]) != was[name]]
-        if {"learning_rate", "lr_interval"}.isdisjoint(changed):
-            rate.restore_rate(state.optimizer, tree["optimizer"])
-        else:
-            recount = "lr_interval" in changed or not _counts(was["learning_rate"])
-            position = tree["progress"][call.optimizer["lr_interval"]]
-            rate.advance(
-                state.optimizer,
-                tree["optimizer"],
-                was["learning_rate"],
-                position if recount else None,
-            )
-        for name in () if self.passed_over else changed:
-            before, now = _words(was[name]), _words(call.optimizer[name])
-            run.say(f"{name} was {before} in the checkpoint; going on with the script's {now}")
+        optimizers, settings = self.run.state.optimizers, self.call.optimizers
+        recorded = tree["run"]["call"]["optimizer"] if "run" in tree else settings
+        recorded = recorded if isinstance(recorded, list) else [recorded]
+        states = split_state(tree["optimizer"], optimizers)
+        each = zip(optimizers, states, recorded, settings, strict=True)
+        for index, (optimizer, saved, was, now) in enumerate(each):
+            changed = [name for name in was if now.get(name, was[name]) != was[name]]
+            if {"learning_rate", "lr_interval"}.isdisjoint(changed):
+                rate.restore_rate(optimizer, saved)
+            else:
+                recount = "lr_interval" in changed or not _counts(was["learning_rate"])
+                position = tree["progress"][now["lr_interval"]] if recount else None
+                rate.advance(optimizer, saved, was["learning_rate"], position)
+            whose = f" of optimizer {index}" * (len(optimizers) > 1)
+            for name in () if self.passed_over else changed:
+                self.run.say(
+                    f"{name}{whose} was {_words(was[name])} in the checkpoint; going on with the "
+                    f"script's {_words(now[name])}"
+                )
 
 
 def _counts(learning_rate: Any) -> bool:

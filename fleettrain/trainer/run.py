@@ -32,7 +32,7 @@ class Run:
     def __init__(
         self,
         objective: Objective,
-        optimizer: paddle.optimizer.Optimizer | None,
+        optimizers: Sequence[paddle.optimizer.Optimizer],
         metrics: Any,
         strategy: Strategy | None,
         callbacks: Sequence[Callback],
@@ -43,7 +43,7 @@ class Run:
     ) -> None:
         self.objective, self.callbacks, self.seed = objective, list(callbacks), seed
         objective.loss.split = accumulate > 1 or role.world_size > 1
-        self.state = State(self, objective.model, optimizer, callbacks, role, device)
+        self.state = State(self, objective.model, optimizers, callbacks, role, device)
         # Loggers come last, so that they see what the others log.
         self.hooks = Hooks(sorted(callbacks, key=lambda c: isinstance(c, Logger)), self.state)
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)

@@ -38,7 +38,7 @@ from fleettrain.trainer.find_lr import FoundRate, Sweep
 from fleettrain.trainer.fitter import Fitter
 from fleettrain.trainer.predict import predict, predict_batches
 from fleettrain.trainer.run import Run
-from fleettrain.trainer.types import Data, LossFunction, Metrics
+from fleettrain.trainer.types import Data, LossFunction, Metrics, Optimizers
 from fleettrain.trainer.validation import Evaluation, Validation, sets_of
 
 
@@ -50,7 +50,8 @@ class Trainer:
 
     Args:
         model: any layer. It holds the trained weights afterwards, on every worker.
-        optimizer: left out, the one from the model's `make_optimizer(schedule)`, or Adam.
+        optimizer: left out, what the model's `make_optimizer(schedule)` returns, or Adam. Those in
+            a list take turns in `training_step(batch, optimizer_index)`, or else share one loss.
         loss: `(output, label)` to the batch's loss, or a list with one for each output. Left out,
             the model's `training_step` or `loss`, what `forward` returns given `labels=`, or
             cross-entropy.
@@ -83,7 +84,7 @@ class Trainer:
     def __init__(
         self,
         model: paddle.nn.Layer,
-        optimizer: paddle.optimizer.Optimizer | None = None,
+        optimizer: Optimizers | None = None,
         *,
         loss: LossFunction | Sequence[LossFunction] | None = None,
         metrics: Metrics | None = None,
@@ -104,8 +105,7 @@ class Trainer:
             raise ConfigError(f"lr_interval must be 'step' or 'epoch', not {lr_interval!r}")
         check_counts(accumulate=accumulate)
         check_counts(0, seed=seed)
-        if optimizer is not None:
-            defaults.check_optimizer(optimizer, model)
+        optimizers = [] if optimizer is None else defaults.checked_optimizers(optimizer, model)
         if progress and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks = [*callbacks, ProgressBar()]
 
@@ -120,7 +120,7 @@ class Trainer:
         objective.has_metrics = bool(metrics)
         metrics = defaults.default_metrics(objective) if metrics is None else metrics
         self._run = Run(
-            objective, optimizer, metrics, strategy, callbacks, role, device, seed, accumulate
+            objective, optimizers, metrics, strategy, callbacks, role, device, seed, accumulate
         )
         self._fitter = Fitter(self._run, lr_interval, lr_monitor, progress)
         self.model, self.state = model, self._run.state
@@ -145,6 +145,11 @@ class Trainer:
     def optimizer(self) -> paddle.optimizer.Optimizer | None:
         """The script's optimizer, or the default one once `fit` has made it."""
         return self.state.optimizer
+
+    @property
+    def optimizers(self) -> list[paddle.optimizer.Optimizer]:
+        """All optimizers, in order. `optimizer` is an error if there are several."""
+        return self.state.optimizers
 
     def fit(
         self,
@@ -208,6 +213,7 @@ class Trainer:
         with self._call("evaluate") as run:
             feeder = self._feeder(data, batch_size, global_batch_size)
             feeder.reader.follow(run.vocabulary)
+            self._fitter.count_turns(feeder.global_batch_size)
             results: dict[str, float] = {}
             evaluate(run, [Evaluation(feeder)], results)
             return results
@@ -301,9 +307,14 @@ class Trainer:
         sweep = Sweep(np.geomspace(min_lr, max_lr, steps).tolist())
         with self._call("find_lr") as run, weights_kept(run.objective):
             rows = global_batch_size or batch_size * self.world_size
-            own = self.optimizer or defaults.DefaultOptimizer(run.objective).begin_fit(
+            own, *others = self.optimizers or defaults.DefaultOptimizers(run.objective).begin_fit(
                 Schedule(rows * run.context.accumulate, None, steps)
             )
+            if others:
+                raise ConfigError(
+                    "find_lr finds the rate of one optimizer, and this Trainer has "
+                    f"{len(others) + 1}. Give a new Trainer just the one whose rate you want."
+                )
             # Those that the model may need to fit into memory; others would log, save or stop.
             kept = [copy.copy(c) for c in run.callbacks if isinstance(c, AMP | Recompute)]
             trial = self._like(fresh_copy(own), callbacks=[*kept, sweep])

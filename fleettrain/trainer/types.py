@@ -21,5 +21,6 @@ class Indexable(Protocol):
 Field: TypeAlias = ArrayLike | Ragged | Mapping[str, ArrayLike]
 Data: TypeAlias = Reader | Dataset | DataLoader | Indexable | Mapping[str, Field] | ArrayLike
 LossFunction: TypeAlias = Callable[..., paddle.Tensor | list[paddle.Tensor] | Mapping[str, object]]
+Optimizers: TypeAlias = paddle.optimizer.Optimizer | Sequence[paddle.optimizer.Optimizer]
 Metric: TypeAlias = str | paddle.metric.Metric | Callable[..., object]
 Metrics: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric]

@@ -100,7 +100,7 @@ class Logger(Callback, ABC):
 
     def on_step_start(self, state: State) -> None:
         if self._is_due(state.step + 1):  # by the step's end, the scheduler has moved on
-            several = len(optimizers := [state.optimizer]) > 1
+            several = len(optimizers := state.optimizers) > 1
             self._rates = {
                 "train/learning_rate" + f"_{place}" * several: optimizer.get_lr()
                 for place, optimizer in enumerate(optimizers)

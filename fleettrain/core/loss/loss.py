@@ -39,6 +39,8 @@ class Loss:
     split = False
     #: Whether the metrics pass over a micro-batch that has no output, as they get theirs elsewhere.
     optional_output = False
+    #: Whether the step may return None, to sit a batch out.
+    may_pass = False
 
     def __init__(self, function: Callable[..., Any] | None, step: str | None = None) -> None:
         self.function, self.step = function, step
@@ -72,6 +74,10 @@ class Loss:
             return Scores(True, True, self._default.axis, PADDING)
         return self._scores[place] if self._scores and place < len(self._scores) else Scores()
 
+    def take_scores(self, other: "Loss") -> None:
+        """Read the output as `other` has shown it to be."""
+        self._scores = other._scores
+
     def __call__(self, output: Any, label: Any, sample_weight: Any = None) -> StepOutput:
         """The loss of a model's output against a label, or a tuple or dict of labels."""
         if self._call is None:
@@ -100,7 +106,7 @@ class Loss:
         """
         layout = _layout(batch) if compiled else None
         if compiled and not eager and layout in self._weights:
-            outcome = read_result(compiled(batch), None, None, sample_weight)
+            outcome = self._read(compiled(batch), (None, None, sample_weight))
             stated = outcome.weight is not None
             return outcome if stated else outcome._replace(weight=self._weights[layout])
         trace = self._trace(batch)
@@ -138,11 +144,16 @@ class Loss:
 
         with watched(tell_all if len(observers) > 1 else observers[0]):
             result = call()
-        outcome = read_result(result, *fields, self.step != "validation_step")
+        outcome = self._read(result, fields)
         if scores and outcome.output is not None:
             found = [scores.of(leaf) for leaf in tree.leaves(outcome.output)]
             self._scores = found
         return outcome
+
+    def _read(self, result: Any, fields: tuple[Any, Any, Any]) -> StepOutput:
+        if result is None and self.may_pass:
+            return StepOutput(None)
+        return read_result(result, *fields, needs_loss=self.step != "validation_step")
 
     def _weigh(self, outcome: StepOutput, trace: Trace, weighed: bool, layout: Any) -> StepOutput:
         """Apply the sample weights, unless the script has, and find the weight of the batch."""

@@ -8,10 +8,12 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.buffers import values_of
+from fleettrain.compat.optimizer import joined_state, split_state
 from fleettrain.compat.tensors import all_finite
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.tables import Placement
+from fleettrain.strategies.eager.turns import take_turns
 from fleettrain.strategies.eager.update import Update
 from fleettrain.strategies.eager.weighting import read, scaled, weight_of
 from fleettrain.strategies.engine import Agreement, Context, Engine, Record, StepLoss, Totals
@@ -44,6 +46,7 @@ class EagerEngine(Engine):
         super().__init__(context)
         self.exchange, self.placement = exchange, placement
         self.updates: Sequence[Update] = ()  # one for each optimizer of the latest `fit`
+        self._turn_weights: dict[int, float] = {}  # each turn has its own `_weight_per_row`
         self._make_update, self._notes, self._check = make_update, notes, check
 
     def describe(self) -> str:
@@ -59,8 +62,8 @@ class EagerEngine(Engine):
     def training(self) -> Iterator[None]:
         self._check()
         self.placement.refresh()
-        tables, optimizers = self.placement.tables, [self.state.optimizer]
-        dense = self.context.objective.parameters()
+        tables, optimizers = self.placement.tables, self.state.optimizers
+        self._with_handles = dense = self.context.objective.parameters()
         self._parameters = dense = tables.dense(dense) if tables else dense
         started = {update.optimizer: update.started for update in self.updates}
         with ExitStack() as stack:
@@ -92,9 +95,26 @@ class EagerEngine(Engine):
         return self.exchange.agree(has_data, rows, requests)
 
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
-        rows, tables = self.exchange.begin_step(batches, rows), self.placement.tables
-        if tables is None:
-            return self.exchange.end_step(self._step(batches, rows, record))
+        rows, turns = self.exchange.begin_step(batches, rows), self.context.objective.turns
+        if turns is None:
+            return self.exchange.end_step(self._with_tables(batches, rows, record))
+
+        def take(turn: int, record: Record) -> StepLoss:
+            self._weight_per_row = self._turn_weights.get(turn, 1.0)
+            loss = self._with_tables(batches, rows, record)
+            self._turn_weights[turn] = self._weight_per_row
+            return loss
+
+        value, self.skipped_turns = take_turns(self.state, turns, self._with_handles, take, record)
+        return self.exchange.end_step(StepLoss(value, self.state.rows))
+
+    def _moving(self) -> Sequence[Update]:
+        turn = self.state.optimizer_index
+        return self.updates if turn is None else self.updates[turn : turn + 1]
+
+    def _with_tables(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
+        if (tables := self.placement.tables) is None:
+            return self._step(batches, rows, record)
         with uninterrupted():
             tables.begin_step()
             loss = self._step(batches, rows, record)
@@ -102,7 +122,7 @@ class EagerEngine(Engine):
                 tables.discard()
             if self.placement.connection:
                 self.placement.connection.flush()
-        return self.exchange.end_step(loss)
+        return loss
 
     def _step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         state, hooks = self.state, self.context.hooks
@@ -118,7 +138,7 @@ class EagerEngine(Engine):
             with hooks.around("around_update"):
                 if self.placement.tables:  # first, as it may clip the dense gradients too
                     self.placement.tables.update(1 / self.exchange.scale)
-                for update in self.updates if self.exchange.begin_update() else ():
+                for update in self._moving() if self.exchange.begin_update() else ():
                     update.apply(lambda: self._search(batches, rows))
         self._clear_gradients()
         return loss
@@ -126,18 +146,19 @@ class EagerEngine(Engine):
     def _differentiate(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         """Leave the gradients of the loss over all `rows` on the parameters."""
         state, hooks, exchange = self.state, self.context.hooks, self.exchange
-        objective = self.context.objective
+        objective, turn = self.context.objective, state.optimizer_index
+        function = objective.loss_of(turn)
         alone = len(batches) == 1 and not exchange.adds_gradients
         expected, results = rows * self._weight_per_row, []
         with exchange.differentiating():
             for batch in batches:
                 self.prefetch(batch.data)
                 with hooks.around("around_forward"):
-                    output = objective(batch.data)
-                weight = weight_of(output, batch.rows, objective.loss, alone)
+                    output = objective(batch.data, turn)
+                weight = weight_of(output, batch.rows, function, alone)
                 if isinstance(weight, float) and weight == 0:
                     continue
-                if summed := objective.loss.summed:
+                if summed := function.summed:
                     scale = exchange.scale * exchange.sum_scale
                 else:
                     scale = 1 if alone else weight / expected * exchange.scale
@@ -175,7 +196,7 @@ class EagerEngine(Engine):
         return self._dense_gradients() + (tables.norms(1 / self.exchange.scale) if tables else [])
 
     def _dense_gradients(self) -> list[paddle.Tensor]:
-        return [found for update in self.updates for found in update.gradients()]
+        return [found for update in self._moving() for found in update.gradients()]
 
     def _gradients_are_finite(self) -> bool:
         tables = self.placement.tables  # each worker has only its own part of their gradients
@@ -195,12 +216,14 @@ class EagerEngine(Engine):
         super().synchronize()
 
     def _optimizer_state(self) -> dict[str, Any]:
-        (update,) = self.updates  # a checkpoint has the place for one optimizer
-        return self.exchange.saved(update.state_dict())
+        saved = self.exchange.saved(joined_state([each.state_dict() for each in self.updates]))
+        return {**saved, "turn_weights": dict(self._turn_weights)} if self._turn_weights else saved
 
     def _load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
-        (update,) = self.updates
-        update.load_state_dict(self.exchange.restored(state_dict))
+        self._turn_weights = dict(state_dict.get("turn_weights", {}))
+        states = split_state(self.exchange.restored(state_dict), self.state.optimizers)
+        for update, own in zip(self.updates, states, strict=True):
+            update.load_state_dict(own)
 
     def parts(self, with_optimizer: bool) -> Iterator[Any]:
         return self.placement.parts(with_optimizer)

@@ -16,6 +16,8 @@ def weight_of(output: StepOutput, rows: int, loss: Loss, alone: bool) -> Factor:
     A script's own loss may be 0/0, whose NaN must be kept out of shared gradients. So only that
     weight is read before the backward pass.
     """
+    if output.loss is None:
+        return 0.0
     weight = rows if output.weight is None else output.weight
     if isinstance(weight, paddle.Tensor) and not weight.place.is_cpu_place():
         from_paddle = getattr(loss.function, "__module__", "").startswith("paddle.")

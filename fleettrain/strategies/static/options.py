@@ -63,6 +63,15 @@ def _depth(callback: object, method: str) -> int:
     return [method in vars(owner) for owner in (callback, *type(callback).__mro__)].index(True)
 
 
+def check_optimizers(context: Context) -> None:
+    """A graph has the update of one optimizer."""
+    if len(context.state.optimizers) > 1 or context.objective.turns:
+        raise ConfigError(
+            "Static builds one graph, for one optimizer, so it takes neither several nor a "
+            "training_step with an optimizer_index. Use the default strategy."
+        )
+
+
 def check_run(state: State) -> None:
     """Refuse a device, an optimizer or a callback that needs the dynamic graph."""
     # Where a device lacks a kernel, a program updates a copy on the CPU and the weights stay put.

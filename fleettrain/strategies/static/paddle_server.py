@@ -46,6 +46,7 @@ class PaddleServerEngine(Engine):
 
     def start(self) -> None:
         context, state, role = self.context, self.state, self.context.role
+        options.check_optimizers(context)
         optimizer = server_options.optimizer_of(state)
         self._strategy = server_options.resolve(self.fleet_strategy, context, optimizer)
         self._geo = self._strategy.a_sync_configs["k_steps"] > 0

@@ -59,6 +59,7 @@ class StaticEngine(Engine):
     @contextmanager
     def training(self) -> Iterator[None]:
         context = self.context
+        options.check_optimizers(context)
         options.check_run(self.state)
         self._strategy = strategy = options.resolve(self.fleet_strategy, context)
         self._local_sgd = bool(strategy and strategy.localsgd)

@@ -1,0 +1,125 @@
+"""Models with several optimizers or with `all_gather`, and the plain loops that they must equal."""
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+from fleettrain import Callback, Trainer
+from fleettrain.models import SparseEmbedding
+from tests import plain
+
+# In batches of 6, the last has one row, so that ranks are left without any.
+X, Y = plain.classes(25)
+Z = np.random.default_rng(1).normal(size=(25, 6)).astype("float32")
+IDS = np.random.default_rng(2).integers(0, 9, (25, 2))
+
+
+def batches(data, rows):
+    for start in range(0, len(data[0]), rows):
+        yield [paddle.to_tensor(field[start : start + rows]) for field in data]
+
+
+class Crashed(Exception):
+    pass
+
+
+class Crash(Callback):
+    def on_step_end(self, state):
+        if state.step == 4:
+            raise Crashed
+
+
+def trainer(model, optimizers=None, **options):
+    return Trainer(model, optimizers, progress=False, **options)
+
+
+def fit(model, data, rows=6, optimizers=None, **options):
+    """Two epochs in order, as plain values."""
+    history = trainer(model, optimizers, **options).fit(
+        data, data, epochs=2, global_batch_size=rows, shuffle=False
+    )
+    return {"weights": plain.weights(model), "history": history}
+
+
+class GAN(nn.Layer):
+    def __init__(self, rate=0.02):
+        super().__init__()
+        self.generator, self.critic, self.rate = plain.mlp(outputs=6), plain.mlp(outputs=1), rate
+
+    def forward(self, noise):
+        return self.generator(noise)
+
+    def training_step(self, batch, optimizer_index):
+        real, noise = batch
+        fake = self.critic(self(noise))
+        if optimizer_index == 0:
+            return F.softplus(fake).mean() + F.softplus(-self.critic(real)).mean()
+        return {"loss": F.softplus(-fake).mean(), "fooled": (fake > 0).astype("float32").mean()}
+
+    def make_optimizer(self, schedule=None):
+        first = paddle.optimizer.lr.ExponentialDecay(0.2, 0.9)
+        second = paddle.optimizer.lr.ExponentialDecay(self.rate, 0.8)
+        clip = nn.ClipGradByGlobalNorm(0.1)
+        return [
+            plain.momentum(self.critic, first, grad_clip=clip),
+            paddle.optimizer.Adam(second, epsilon=1e-4, parameters=self.generator.parameters()),
+        ]
+
+
+class Shared(GAN):
+    """As in InfoGAN, a third optimizer holds what the others do. Its loss is a sum."""
+
+    def training_step(self, batch, optimizer_index):
+        if optimizer_index < 2:
+            return super().training_step(batch, optimizer_index)
+        return ((self.critic(self(batch[1])) - batch[1][:, :1]) ** 2).sum()
+
+    def make_optimizer(self, schedule=None):
+        return [*super().make_optimizer(), plain.momentum(self, 0.002)]
+
+
+def loop_in_turns(model, data, rows=6):
+    optimizers = model.make_optimizer()
+    for batch in [*batches(data, rows)] * 2:
+        for index, optimizer in enumerate(optimizers):
+            model.clear_gradients()
+            if (result := model.training_step(batch, index)) is not None:
+                (result["loss"] if isinstance(result, dict) else result).backward()
+                optimizer.step()
+                if not isinstance(optimizer._learning_rate, float):
+                    optimizer._learning_rate.step()
+    return plain.weights(model)
+
+
+class Clicks(nn.Layer):
+    """One loss: Adagrad for the table, and Adam for the rest."""
+
+    def __init__(self, sparse=True, hashed=False):
+        super().__init__()
+        paddle.seed(0)
+        self.table = SparseEmbedding(3) if hashed else nn.Embedding(9, 3, sparse=sparse)
+        self.head = plain.mlp()
+
+    def forward(self, ids):
+        return self.head(self.table(ids).reshape([-1, 6]))
+
+    def make_optimizer(self, schedule=None):
+        return [
+            paddle.optimizer.Adagrad(0.1, 1e-3, parameters=self.table.parameters()),
+            paddle.optimizer.Adam(0.02, epsilon=1e-4, parameters=self.head.parameters()),
+        ]
+
+
+class ClicksInTurns(Clicks):
+    def training_step(self, batch, optimizer_index):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+
+def loop(model, data, loss, optimizers, rows=6):
+    for batch in [*batches(data, rows)] * 2:
+        loss(model, batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.clear_grad()
+    return plain.weights(model)
