@@ -15,7 +15,7 @@ from benchmarks import harness
 from benchmarks.harness import Comparison, Side
 from fleettrain import data
 
-ROWS = 1_000_000
+ROWS = {"CSV": 1_000_000, "Parquet": 3_000_000}  # about a second each
 BATCH = 1024
 # How many values each column draws from, about as in Avazu's 40 million rows.
 TOKENS = {"site_id": 4700, "site_domain": 7700, "site_category": 26, "app_id": 8500}
@@ -103,7 +103,6 @@ def with_pyarrow(small, path):
 
 
 def comparisons(options):
-    table = None
     plain = pyarrow.csv.WriteOptions(quoting_style="none")
     writers = {
         "CSV": lambda table, path: pyarrow.csv.write_csv(table, path, plain),
@@ -112,7 +111,7 @@ def comparisons(options):
     for name, write in writers.items():
         if options.only.lower() not in (title := f"reading a table from {name}").lower():
             continue
-        table = table or generate(ROWS)
+        table = generate(ROWS[name])
         paths = {key: str(options.scratch / f"{key}.{name.lower()}") for key in ("small", "path")}
         write(table[:1000], paths["small"])
         write(table, paths["path"])

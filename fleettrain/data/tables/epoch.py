@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import chain, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -36,18 +36,20 @@ class Block:
 
     def cuts(self, start: int, count: int, rows: int) -> Iterator[dict[str, Any]]:
         """`count` stretches of `rows` rows each."""
-        stop = start + count * rows
+        return self._cut(self._fields, slice(start, start + count * rows), rows)
 
-        def parts(value: Any) -> Iterator[Any]:
-            if isinstance(value, np.ndarray):
-                return iter(value[start:stop].reshape(count, rows, *value.shape[1:]))
-            if isinstance(value, Ragged):
-                edges = pairwise(self._starts[start : stop + 1 : rows].tolist())
-                return map(Ragged, (value.ids[a:b] for a, b in edges), parts(value.lengths))
-            items = zip(*map(parts, value.values()), strict=True)
-            return (dict(zip(value, item, strict=True)) for item in items)
-
-        return parts(self._fields)
+    def _cut(self, value: Any, span: slice, rows: int) -> Iterator[Any]:
+        # Not a recursive closure, whose cycle would hold the window until a garbage collection.
+        if isinstance(value, np.ndarray):
+            return iter(
+                value[span].reshape((span.stop - span.start) // rows, rows, *value.shape[1:])
+            )
+        if isinstance(value, Ragged):
+            edges = pairwise(self._starts[span.start : span.stop + 1 : rows].tolist())
+            ids = (value.ids[start:stop] for start, stop in edges)
+            return map(Ragged, ids, self._cut(value.lengths, span, rows))
+        items = zip(*(self._cut(item, span, rows) for item in value.values()), strict=True)
+        return (dict(zip(value, item, strict=True)) for item in items)
 
     def batches(self, start: int, count: int, rows: int) -> Iterator[Batch]:
         if not rows:
@@ -121,8 +123,12 @@ def epoch(
             if tail:
                 # A copy, which lets go of the window.
                 held = [join([*block.cuts(block.rows - tail, 1, tail)])]
-            yield chain(first, block.batches(head, passes, each))
-            del block
+            batches = chain(first, block.batches(head, passes, each))
+            # In two parts: reading ahead then begins once the last window is let go, and takes
+            # its memory.
+            yield iter([*islice(batches, min(passes // 8, 4))])
+            yield batches
+            del block, batches
     if held:
         yield _share(held, plan)
     if not seen:

@@ -18,6 +18,7 @@ from fleettrain.data.tables.hashing import Hasher
 VERSION = 1  # of a description, and so of the hash
 #: Makes the error for a row of some columns, a column's name and a cause.
 Blame = Callable[[int, str, str], Exception]
+Allocate = Callable[..., np.ndarray]  # as np.empty
 
 
 class Encoded(NamedTuple):
@@ -80,10 +81,10 @@ class Features:
             for name in [*self.categorical, *self.lists]
         }
 
-    def encode(self, columns: Columns, blame: Blame) -> Encoded:
+    def encode(self, columns: Columns, blame: Blame, allocate: Allocate = np.empty) -> Encoded:
         rows, name = len(columns[self.names[0]]), ""
         dense = np.empty((rows, len(self.numeric)), np.float32)
-        singles, lists = np.empty((len(self.categorical), rows), np.int64), []
+        singles, lists = allocate((len(self.categorical), rows), np.int64), []
         try:
             for place, name in enumerate(self.numeric):
                 values = finite(columns[name], self._decimal)
@@ -108,7 +109,7 @@ class Features:
         self,
         parts: Iterable[tuple[Encoded, np.ndarray]],
         rows: int,
-        allocate: Callable[..., np.ndarray] = np.empty,
+        allocate: Allocate = np.empty,
     ) -> dict[str, Any]:
         """`dense` and `ids`, with the rows of each part in the places that come with it."""
         ids = allocate((rows, len(self.categorical)), np.int64)

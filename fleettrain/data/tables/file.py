@@ -72,8 +72,8 @@ class TableFile(ABC):
     def count(self) -> int | None:
         """The number of rows, unless finding it means unpacking the file."""
 
-    def start(self) -> Generator[Piece, None, None]:
-        """The pieces in order, for a caller that wants only the first few."""
+    def start(self, most: int | None = None) -> Generator[Piece, None, None]:
+        """The pieces in order, with no work on later ones. The caller needs `most` rows, or all."""
         yield from self.pieces()
         for run in self.runs():
             yield from run.pieces

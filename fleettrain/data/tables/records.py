@@ -70,7 +70,7 @@ class RecordFile(TableFile):
     def count(self) -> int | None:
         return None if self.gzipped else sum(piece.rows for piece in self._index)
 
-    def start(self) -> Generator[Piece, None, None]:
+    def start(self, most: int | None = None) -> Generator[Piece, None, None]:
         with closing(self._blocks()) as blocks:
             for _, first, text, spans in blocks:
                 load = partial(self._pick, text, spans, first)

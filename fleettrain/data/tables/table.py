@@ -99,7 +99,7 @@ class Table:
         def pieces() -> Iterator[Piece]:
             left = count
             for file in self.files:
-                with closing(file.start()) as found:
+                with closing(file.start(left)) as found:
                     for piece in found:
                         yield piece._replace(rows=min(piece.rows, left))
                         if (left := left - piece.rows) <= 0:

@@ -143,7 +143,9 @@ class Tabular(Reader):
         return self._table.count()
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
-        windows = epoch(self._table, plan, self.buffer_bytes, partial(self._decode, Recycler()))
+        windows = epoch(
+            self._table, plan, self.buffer_bytes, partial(self._decode, Recycler(), Recycler())
+        )
         with closing(prefetch(windows, depth=1)) as ahead:
             for window in ahead:
                 yield from window
@@ -196,7 +198,9 @@ class Tabular(Reader):
         if self._classes and len(self._labels) > 1:
             raise ConfigError("classes= serves one label. Store several labels as numbers.")
 
-    def _decode(self, memory: Recycler, requests: list[Request], rows: int) -> dict[str, Any]:
+    def _decode(
+        self, memory: Recycler, scratch: Recycler, requests: list[Request], rows: int
+    ) -> dict[str, Any]:
         others: dict[tuple[str, ...], list[np.ndarray]] = {key: [] for key in self._others}
 
         def parts() -> Iterator[tuple[Encoded, np.ndarray]]:
@@ -205,7 +209,7 @@ class Tabular(Reader):
                 for key, (name, convert) in self._others.items():
                     with blaming(blame, name):
                         others[key].append(convert(columns[name]))
-                yield self._features.encode(columns, blame), places
+                yield self._features.encode(columns, blame, scratch), places
 
         fields = self._features.assemble(parts(), rows, memory)
         places = np.concatenate([places for _, _, places in requests])

@@ -30,10 +30,14 @@ class Parquet(TableFile):
     def count(self) -> int:
         return sum(self._rows)
 
-    def runs(self) -> list[Run]:
+    def start(self, most: int | None = None) -> Generator[Piece, None, None]:
+        for run in self.runs(most):
+            yield from run.pieces
+
+    def runs(self, most: int | None = None) -> list[Run]:
         row_bytes = self._row_bytes if self.count() else 1
         # Larger than those of text, which takes longer to decode than to hand over.
-        step = max(4 * self.piece_bytes // row_bytes, 1)
+        step = most or max(4 * self.piece_bytes // row_bytes, 1)
         firsts = np.cumsum([0, *self._rows]).tolist()
         return [
             Run(rows * row_bytes, self._group(group, firsts[group], step, row_bytes))

@@ -1,15 +1,19 @@
+import gc
 import gzip
 import random
 import re
 import subprocess
 import sys
 import threading
+import tracemalloc
 import unicodedata
 from datetime import date, datetime
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 from fleettrain import Trainer
@@ -179,6 +183,33 @@ def test_parquet_decodes_only_the_columns_and_row_groups_needed(tmp_path, monkey
     monkeypatch.setattr(typed_files.pq.ParquetFile, "iter_batches", spy)
     list(reader.batches(Plan(10, start=640)))
     assert asked == [([9], ["item", "click"])]
+
+
+def test_batches_that_are_kept_are_not_overwritten():
+    reader = Tabular({"x": np.arange(3000)}, categorical="x", buffer_bytes=8000)
+    kept = [batch.data["ids"] for n, batch in enumerate(reader.batches(Plan(10))) if n % 50 == 0]
+    assert np.concatenate(kept).ravel().tolist() == ids([n for n in range(3000) if n % 500 < 10])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    def peak(rows):
+        table = pa.table({"x": np.arange(rows) + 10**9})
+        (pyarrow.csv.write_csv if name == "a.csv" else pq.write_table)(table, tmp_path / name)
+        del table
+        reader, arrow = Tabular(tmp_path / name, categorical="x", buffer_bytes=1 << 19), 0
+        tracemalloc.start()
+        gc.disable()  # it runs rarely in training, so no window may wait for it
+        try:
+            for _ in reader.batches(Plan(4096, shuffle=True)):
+                arrow = max(arrow, pa.total_allocated_bytes())
+            return tracemalloc.get_traced_memory()[1] + arrow
+        finally:
+            gc.enable()
+            tracemalloc.stop()
+
+    peak(9)  # compiles
+    assert peak(900_000) < peak(300_000) + 2_500_000  # the further ids alone take 4.8 MB
 
 
 def test_closing_ends_the_thread(tmp_path):
