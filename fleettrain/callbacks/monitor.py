@@ -29,6 +29,8 @@ def check_monitor(name: str, state: State, option: str = "monitor") -> None:
 def monitored(name: str, results: Mapping[str, float], option: str = "monitor") -> float:
     if name not in results:
         raise ConfigError(f"unknown {option} {name!r}. {suggest(name, results)}")
+    if getattr(results[name], "ndim", 0) > 1:
+        raise ConfigError(f"{name} is no single number. Give {option} another result")
     return float(results[name])
 
 

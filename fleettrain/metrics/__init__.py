@@ -2,6 +2,24 @@
 
 from fleettrain.metrics.accuracy import Accuracy
 from fleettrain.metrics.auc import Auc
+from fleettrain.metrics.clicks import Calibration, GroupAuc
+from fleettrain.metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
 from fleettrain.metrics.function import BatchMean
+from fleettrain.metrics.log_loss import LogLoss
+from fleettrain.metrics.regression import Mae, Rmse
 
-__all__ = ["Accuracy", "Auc", "BatchMean"]
+__all__ = [
+    "F1",
+    "Accuracy",
+    "Auc",
+    "BatchMean",
+    "Calibration",
+    "ConfusionMatrix",
+    "GroupAuc",
+    "LogLoss",
+    "Mae",
+    "MeanIoU",
+    "Precision",
+    "Recall",
+    "Rmse",
+]

@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+import paddle
 
 from fleettrain.core.loss.scores import Scores
-from fleettrain.errors import ConfigError, DataError, check_counts
-from fleettrain.metrics.base import BuiltIn, by_class, spread
+from fleettrain.errors import ConfigError, check_counts
+from fleettrain.metrics.base import spread
+from fleettrain.metrics.classes import OfClasses, counted, own_output
 
 
-class Accuracy(BuiltIn):
+class Accuracy(OfClasses):
     """The share of labels that are right. Negative labels are padding, and are left out.
 
     `"accuracy"` and `"top5"` are short for it. Options that are left out follow from the loss.
@@ -53,71 +55,50 @@ class Accuracy(BuiltIn):
         labels, right = self._counts
         return float(right / labels) if labels else np.nan
 
-    def update(
-        self,
-        output: np.ndarray,
-        label: np.ndarray,
-        sample_weight: np.ndarray | None = None,
-        shown: Scores | None = None,
+    def _count(
+        self, values: np.ndarray, label: np.ndarray, weights: Any, classes: int, scores: Scores
     ) -> None:
-        scores = self.reading(shown)
-        if output.size != label.size or self._is_one_hot(output, label, scores):
-            output, label = by_class(output, label, scores.axis)
-            right = self._among_highest(output, label, scores.ignore_index)
-        else:
-            label = label.reshape(output.shape)
-            right = self._each_answer(output, label, scores)
-        counted = label >= 0
-        if scores.ignore_index is not None:
-            counted &= label != scores.ignore_index
-        if sample_weight is None:
-            self._counts += np.count_nonzero(counted), np.count_nonzero(right & counted)
-        else:
-            weights = spread(sample_weight, label.shape)
-            self._counts += weights[counted].sum(), weights[right & counted].sum()
+        self._add(values == label if self.k == 1 else values < self.k, label, weights, scores)
 
-    def _is_one_hot(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> bool:
-        """Whether labels that are as many as the outputs pick one class."""
-        axis = -1 if scores.axis is None else scores.axis
-        if output.shape != label.shape or output.ndim < 2 or output.shape[axis] == 1:
-            return False
-        if scores.exclusive is not None or self.stated.logits is not None:
-            return bool(scores.exclusive)
-        return output.dtype.kind == "f" and np.allclose(label.sum(axis), 1, atol=1e-3)
-
-    def _each_answer(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> np.ndarray:
+    def _count_each(
+        self, output: np.ndarray, label: np.ndarray, weights: Any, scores: Scores
+    ) -> None:
         if self.k > 1:
             raise ConfigError(
                 f"{self.name} needs one class number for several output columns, but each output "
                 "has a label of its own. Use 'accuracy'"
             )
         if output.dtype.kind != "f":  # the classes themselves
-            return output == label
-        if scores.logits is None:
-            raise ConfigError(
-                "accuracy cannot tell from the loss whether the output is a logit or a "
-                "probability. State it: metrics=[fleettrain.metrics.Accuracy(from_logits=True)], "
-                "or False"
-            )
-        if (wrong := label[(label > 1) & (label != scores.ignore_index)]).size:
-            raise DataError(
-                f"with one output for each label, accuracy needs labels of 0 or 1, not {wrong[0]}. "
-                f"If that marks padding, state fleettrain.metrics.Accuracy(ignore_index={wrong[0]})"
-            )
-        return ((output > (0 if scores.logits else 0.5)) == (label > 0.5)) & ~np.isnan(output)
+            right = output == label
+        else:
+            right = (self._says_yes(output, label, scores) == (label > 0.5)) & ~np.isnan(output)
+        self._add(right, label, weights, scores)
 
-    def _among_highest(self, output: np.ndarray, label: np.ndarray, ignored: int | None) -> Any:
-        classes, label = output.shape[-1], label.astype(np.int64)
-        beyond = label[label >= classes]
-        if (wrong := beyond[beyond != ignored]).size:
-            raise DataError(
-                f"accuracy needs class numbers below {classes}, but got {wrong[0]}. If that "
-                f"marks padding, state fleettrain.metrics.Accuracy(ignore_index={wrong[0]})"
-            )
+    def _add(self, right: np.ndarray, label: np.ndarray, weights: Any, scores: Scores) -> None:
+        real = counted(label, scores)
+        if weights is None:
+            self._counts += np.count_nonzero(real), np.count_nonzero(right & real)
+        else:
+            weights = spread(weights, label.shape)
+            self._counts += weights[real].sum(), weights[right & real].sum()
+
+    def _reduce(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> np.ndarray:
+        """The highest class, or with a larger `k` how many are ahead of the label's."""
         if self.k == 1:
-            return output.argmax(-1) == label
+            return output.argmax(-1)
+        classes = output.shape[-1]
         own = np.take_along_axis(output, label.clip(0, classes - 1)[..., None], -1)
         # Ties go to the lower class, as they do in argmax.
         tied = (output == own) & (np.arange(classes) < label[..., None])
         ahead = np.count_nonzero((output > own) | tied, axis=-1)
-        return (ahead < self.k) & ~np.isnan(own[..., 0])
+        return np.where(np.isnan(own[..., 0]), self.k, ahead)
+
+    def _reduce_on_device(self, output: Any, label: Any, axis: int, scores: Scores) -> Any:
+        if self.k == 1:
+            return output.argmax(axis)
+        axis %= output.ndim
+        own = own_output(output, label, axis)
+        numbers = paddle.arange(output.shape[axis]).reshape([-1] + [1] * (output.ndim - axis - 1))
+        tied = paddle.logical_and(output == own, numbers < label.unsqueeze(axis))
+        ahead = paddle.logical_or(output > own, tied).astype("float32").sum(axis)
+        return ahead + own.isnan().squeeze(axis).astype("float32") * self.k

@@ -66,10 +66,7 @@ class Auc(BuiltIn):
         score, label = self._scores(output, label, scores)
         weights = None if sample_weight is None else spread(sample_weight, label.shape).ravel()
         score, label = score.ravel(), label.ravel()
-        if (other := (label != 0) & (label != 1)).any() or scores.ignore_index in (0, 1):
-            kept = (label != PADDING) & (label != scores.ignore_index)
-            if (other & kept).any():
-                raise _unfit(output, label)
+        if (kept := _kept(self.name, output, label, scores)) is not None:
             score, label = score[kept], label[kept]
             weights = None if weights is None else weights[kept]
         self._has_nan |= bool(np.isnan(score).any())
@@ -85,19 +82,11 @@ class Auc(BuiltIn):
 
     def _scores(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> tuple[Any, Any]:
         """One score for each label."""
-        if output.size == label.size and not (scores.exclusive and output.shape == label.shape):
-            columns, label = output[..., None], label.reshape(output.shape)
-        else:
-            columns, label = by_class(output, label, scores.axis)
-        if columns.shape[-1] > 2:
-            raise _unfit(output, label)
+        columns, label = _columns(self.name, output, label, scores)
         if self.num_thresholds:
             chance = probabilities(columns, scores.logits, scores.exclusive)[..., -1]
             return np.floor(chance * self.num_thresholds), label
-        if columns.shape[-1] == 1:
-            return columns[..., 0], label
-        # The difference ranks rows as the second class's probability does, for logits too.
-        return columns[..., 1].astype(float) - columns[..., 0], label
+        return ranking(columns), label
 
     def _settle(self) -> None:
         if self._fresh:
@@ -143,8 +132,47 @@ class Auc(BuiltIn):
         return float((positives * (negatives.cumsum() - negatives / 2)).sum() / pairs)
 
 
-def _unfit(output: np.ndarray, label: np.ndarray) -> DataError:
+def ranking(columns: np.ndarray) -> np.ndarray:
+    """One score from one or two columns."""
+    if columns.shape[-1] == 1:
+        return columns[..., 0]
+    # The difference ranks rows as the second class's probability does, for logits too.
+    return columns[..., 1].astype(float) - columns[..., 0]
+
+
+def yes_or_no(name: str, output: Any, label: Any, scores: Scores, *fields: Any) -> list[Any]:
+    """The columns, the label and each of `fields`, for every label that is no padding."""
+    columns, label = _columns(name, output, label, scores)
+    found = [columns.reshape(label.size, -1), label.ravel()]
+    found += [
+        np.ones(label.size) if f is None else spread(f, label.shape, None).ravel() for f in fields
+    ]
+    kept = _kept(name, output, found[1], scores)
+    return found if kept is None else [each[kept] for each in found]
+
+
+def _columns(name: str, output: np.ndarray, label: np.ndarray, scores: Scores) -> tuple[Any, Any]:
+    if output.size == label.size and not (scores.exclusive and output.shape == label.shape):
+        columns, label = output[..., None], label.reshape(output.shape)
+    else:
+        columns, label = by_class(output, label, scores.axis)
+    if columns.shape[-1] > 2:
+        raise _unfit(name, output, label)
+    return columns, label
+
+
+def _kept(name: str, output: np.ndarray, label: np.ndarray, scores: Scores) -> np.ndarray | None:
+    """Which labels count, unless all do."""
+    if not (other := (label != 0) & (label != 1)).any() and scores.ignore_index not in (0, 1):
+        return None
+    kept = (label != PADDING) & (label != scores.ignore_index)
+    if (other & kept).any():
+        raise _unfit(name, output, label)
+    return kept
+
+
+def _unfit(name: str, output: np.ndarray, label: np.ndarray) -> DataError:
     return DataError(
-        "auc needs one or two output columns and labels of 0 or 1, but got an output of "
+        f"{name} needs one or two output columns and labels of 0 or 1, but got an output of "
         f"shape {list(output.shape)} and labels from {label.min()} to {label.max()}"
     )

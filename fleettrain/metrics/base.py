@@ -56,8 +56,37 @@ class BuiltIn(ABC):
         """Add the counts of another rank, or of a checkpoint."""
 
     @abstractmethod
-    def value(self) -> float:
+    def value(self) -> Any:
         """The metric over all that was counted, or NaN."""
+
+    def running(self) -> Any:
+        """`value`, or a recent one if that takes long. The progress bar asks often."""
+        return self.value()
+
+
+class Ratio(BuiltIn):
+    """A metric that is one total over another."""
+
+    def reset(self) -> None:
+        self._totals = np.zeros(2)
+
+    def state(self) -> np.ndarray:
+        return self._totals.copy()
+
+    def merge(self, state: np.ndarray) -> None:
+        self._totals += state
+
+    def value(self) -> float:
+        above, below = self._totals
+        return float(above / below) if below else np.nan
+
+    def _add(self, values: np.ndarray, weights: Any, real: Any = ...) -> None:
+        """Count the mean of the `real` values."""
+        if weights is None:
+            self._totals += values[real].sum(dtype=float), values[real].size
+        else:
+            weights = spread(weights, values.shape)[real]
+            self._totals += (values[real] * weights).sum(), weights.sum()
 
 
 def by_class(output: np.ndarray, label: np.ndarray, axis: int | None) -> tuple[Any, Any]:
@@ -76,9 +105,9 @@ def by_class(output: np.ndarray, label: np.ndarray, axis: int | None) -> tuple[A
     return output, label.reshape(output.shape[:-1])
 
 
-def spread(sample_weight: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """One weight for each label, in float64."""
-    weights = sample_weight.astype(float)
+def spread(sample_weight: np.ndarray, shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
+    """One weight for each label, in `dtype` unless that is None."""
+    weights = np.asarray(sample_weight, dtype)
     if broadcasts(weights.shape, shape):
         return np.broadcast_to(weights, shape)
     if aligned(weights.shape, shape) is None:

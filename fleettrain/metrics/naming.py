@@ -10,8 +10,18 @@ from fleettrain.errors import ConfigError, suggest
 from fleettrain.metrics.accuracy import Accuracy
 from fleettrain.metrics.auc import Auc
 from fleettrain.metrics.base import BuiltIn
+from fleettrain.metrics.clicks import Calibration, GroupAuc
+from fleettrain.metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
+from fleettrain.metrics.log_loss import LogLoss
+from fleettrain.metrics.regression import Mae, Rmse
 
-_BUILT_IN = {"accuracy": Accuracy(), "top5": Accuracy(5), "auc": Auc()}
+_BUILT_IN = {
+    metric.name: metric
+    for metric in (
+        *(Accuracy(), Accuracy(5), F1(), Precision(), Recall(), MeanIoU(), ConfusionMatrix()),
+        *(Auc(), GroupAuc(), Calibration(), LogLoss(), Mae(), Rmse()),
+    )
+}
 
 
 def _listed(metrics: Any) -> list[Any]:
@@ -20,6 +30,8 @@ def _listed(metrics: Any) -> list[Any]:
 
 def built_in(metric: Any) -> list[tuple[str, BuiltIn]]:
     """The built-in metrics that `metric` stands for, with their own names."""
+    if isinstance(metric, str) and metric.startswith("gauc:"):
+        metric = GroupAuc(metric.removeprefix("gauc:"))
     if isinstance(metric, str):
         if metric not in _BUILT_IN:
             raise ConfigError(f"unknown metric {metric!r}. {suggest(metric, _BUILT_IN)}")

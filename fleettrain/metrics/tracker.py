@@ -2,16 +2,22 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
+from fleettrain.compat.tensors import view
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.arguments import as_column
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
 from fleettrain.metrics.base import BuiltIn
+from fleettrain.metrics.classes import OfClasses
+from fleettrain.metrics.clicks import GroupAuc
+from fleettrain.metrics.confusion import ConfusionMatrix
 from fleettrain.metrics.function import BatchMean, FunctionMetric, name_of
 from fleettrain.metrics.losses import LossTotal
 from fleettrain.metrics.naming import built_in, named
@@ -25,6 +31,7 @@ SHARE_EVERY = 50
 
 _HELD_VALUES = 1 << 20
 _HELD_BATCHES = 256
+_LARGE = 1 << 16  # the values of an output that is worth reducing where it lies
 
 
 class MetricTracker:
@@ -48,6 +55,9 @@ class MetricTracker:
         self._pairs: dict[str, dict[str, Pair]] | None = None
         self._needed: set[int] = set()
         self._batches: list[tuple[Any, Any, Any, int]] = []  # output, label, weights, rows
+        # Updates of one metric each, with the tensors that they wait for.
+        self._updates: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._by_groups = any(isinstance(m, GroupAuc) for m, _ in self._built_in.values())
         self._held = _HELD_VALUES  # the first batch is read at once, so that a mistake shows early
         self.scalars = Scalars(() if loss.optional_output else self.names)
         # Whether any micro-batch has given the metrics an output, and whether any has not.
@@ -87,6 +97,11 @@ class MetricTracker:
         objects = (name for metric in self._objects for name in metric.names)
         return ["loss", *self._built_in, *self._functions, *objects]
 
+    @property
+    def matrices(self) -> list[str]:
+        """The names of the results that are arrays."""
+        return [name for name, (m, _) in self._built_in.items() if isinstance(m, ConfusionMatrix)]
+
     def add_loss(self, loss: Any, weight: Any) -> None:
         """Count a mean over `weight`. A loss that is no single mean is counted by `add`."""
         self._total.add(LossTotal.MEAN, loss, weight)
@@ -122,18 +137,60 @@ class MetricTracker:
             label = as_column(label, output)
         if isinstance(output, paddle.Tensor):
             output = output.detach()
-            self._held += math.prod(output.shape)  # `size` is slow
+            size = math.prod(output.shape)  # `size` is slow
         else:
             places = itertools.count()
             output = tree.map_leaves(lambda leaf: self._hold(leaf, next(places)), output)
-        self._batches.append((output, label, weights, rows))
+            size = sum(math.prod(getattr(leaf, "shape", ())) for leaf in tree.leaves(output))
+        if self._by_groups:
+            self._add_groups(output, label, weights, batch)
+        if size > _LARGE and not self._functions:
+            self._add_large(output, label, weights)
+        else:
+            self._held += size
+            self._batches.append((output, label, weights, rows))
         if self._held > _HELD_VALUES:
             self._read()
+
+    def _counters(self, by_groups: bool) -> Iterator[tuple[Any, Pair]]:
+        for name, pairs in (self._pairs or {}).items():
+            if isinstance(self._built_in[name][0], GroupAuc) == by_groups:
+                yield from ((self._counter(name, result), pair) for result, pair in pairs.items())
+
+    def _add_groups(self, output: Any, label: Any, weights: Any, batch: Any) -> None:
+        for counter, pair in self._counters(by_groups=True):
+            update = partial(counter.update, shown=self._loss.scores(pair.output))
+            fields = _leaf(output, pair.output), _leaf(label, pair.label), weights
+            self._put_off(update, *fields, counter.groups_in(batch))
+
+    def _add_large(self, output: Any, label: Any, weights: Any) -> None:
+        """Count a batch without copying its output to the host, where the metrics allow."""
+        for counter, pair in self._counters(by_groups=False):
+            own, labels = _leaf(output, pair.output), _leaf(label, pair.label)
+            shown = self._loss.scores(pair.output)
+            tensors = isinstance(own, paddle.Tensor) and isinstance(labels, paddle.Tensor)
+            if tensors and own.place.is_cpu_place():  # numpy is the quicker there
+                counter.update(view(own), on_host(labels), on_host(weights), shown)
+                continue
+            with paddle.no_grad():
+                found = (
+                    tensors
+                    and isinstance(counter, OfClasses)
+                    and counter.reduced(own, labels, shown)
+                )
+            if found:
+                update = partial(counter.update_reduced, classes=found[2], shown=shown)
+                self._put_off(update, *found[:2], weights)
+            else:
+                self._put_off(partial(counter.update, shown=shown), own, labels, weights)
+
+    def _put_off(self, update: Callable[..., None], *fields: Any) -> None:
+        self._held += math.prod(getattr(fields[0], "shape", ()))
+        self._updates.append((update, fields))
 
     def _hold(self, leaf: Any, place: int) -> Any:
         if not (self._functions or place in self._needed):
             return None
-        self._held += math.prod(getattr(leaf, "shape", ()))
         return leaf.detach() if isinstance(leaf, paddle.Tensor) else leaf
 
     def _begin(self, outcome: StepOutput) -> None:
@@ -165,16 +222,19 @@ class MetricTracker:
     def _read(self) -> None:
         self._total.read()
         held, self._batches = self._batches, []
+        updates, self._updates = self._updates, []
+        if held or updates:
+            self._held = 0
+        for update, fields in updates:
+            update(*(field if field is None else np.asarray(on_host(field)) for field in fields))
         if not held:
             return
-        self._held = 0
         batches = [tuple(_on_host(field) for field in batch[:3]) for batch in held]
         for function in self._functions.values():
             function.add(batches, [batch[3] for batch in held])
-        for name, pairs in (self._pairs or {}).items():
-            for result, pair in pairs.items():
-                for arrays in _joined(batches, pair):
-                    self._counter(name, result).update(*arrays, self._loss.scores(pair.output))
+        for counter, pair in self._counters(by_groups=False):
+            for arrays in _joined(batches, pair):
+                counter.update(*arrays, self._loss.scores(pair.output))
 
     def share(self) -> None:
         """Call on every rank now and then, to keep the memory of metric objects flat."""
@@ -184,7 +244,8 @@ class MetricTracker:
     def values(self) -> dict[str, float]:
         """The running values on this rank."""
         self._read()
-        return self._values({name: metric.running() for name, metric in self._functions.items()})
+        functions = {name: metric.running() for name, metric in self._functions.items()}
+        return self._values(functions, running=True)
 
     def results(self) -> dict[str, float]:
         """On every rank: the values over all ranks' rows."""
@@ -205,13 +266,13 @@ class MetricTracker:
             values = self._group.broadcast(values, source)
         return whole._values(values)
 
-    def _values(self, of_functions: dict[str, float]) -> dict[str, float]:
+    def _values(self, of_functions: dict[str, float], running: bool = False) -> dict[str, float]:
         loss, scalars = {"loss": self._total.value()}, self.scalars.values()
         if self._passed_over and not self._fed:
             return {**loss, **scalars}
         values: dict[str, Any] = {}
         for counters in self._counted.values():
-            values.update({result: counter.value() for result, counter in counters.items()})
+            values.update({n: c.running() if running else c.value() for n, c in counters.items()})
         values.update(of_functions)
         for metric in self._objects:
             values.update(metric.values())
@@ -279,5 +340,6 @@ def _joined(batches: list[Any], pair: Pair) -> list[tuple[Any, Any, Any]]:
     return [(np.concatenate(outputs), np.concatenate(labels), None)]
 
 
-def _leaf(value: Any, place: int) -> np.ndarray:
-    return value if type(value) is np.ndarray else np.asarray(list(tree.leaves(value))[place])
+def _leaf(value: Any, place: int) -> Any:
+    leaf = value if type(value) is np.ndarray else list(tree.leaves(value))[place]
+    return leaf if isinstance(leaf, paddle.Tensor) else np.asarray(leaf)

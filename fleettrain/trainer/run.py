@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 
 from fleettrain.callbacks.base import Callback
@@ -49,6 +50,7 @@ class Run:
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)
         self.engine = resolve(strategy, self.context)
         self._metrics = metrics
+        self._matrices: set[str] = set()  # the names of metrics that are no single number
         self.tracker = self.new_tracker()  # of this epoch's training
         self.results: dict[str, Any] | None = None  # while hooks are told of them
         self.log_to: Callable[[str, Any], None] | None = None  # in place of the tracker
@@ -81,7 +83,9 @@ class Run:
     def new_tracker(self, metrics: Any = None, training: bool = True) -> MetricTracker:
         loss = self.objective.loss if training else self.objective.validation_loss
         metrics = self._metrics if metrics is None else metrics
-        return MetricTracker(metrics, self.state.group, loss)
+        tracker = MetricTracker(metrics, self.state.group, loss)
+        self._matrices.update(tracker.matrices)
+        return tracker
 
     def begin_epoch(self) -> None:
         """Leave the rest of this epoch, if it has begun."""
@@ -142,6 +146,10 @@ class Run:
         with patched(self, "log_to", log):
             self.hooks.call(hook)
         entry.update(Scalars.of(self.state.group.gather(scalars.state())).values())
+        if hook == "on_results":  # the history keeps to numbers, and checkpoints stay small
+            for name in [name for name in entry if any(m in name for m in self._matrices)]:
+                if isinstance(entry[name], np.ndarray):
+                    del entry[name]
 
     def log(self, name: str, value: Any) -> None:
         if self.log_to:

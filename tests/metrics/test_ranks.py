@@ -9,7 +9,7 @@ from fleettrain.callbacks import Checkpoint
 from tests import jobs, plain
 from tests.callbacks.runs import At, Crashed
 from tests.core import losses
-from tests.metrics import test_scalars
+from tests.metrics import test_built_in, test_scalars
 from tests.metrics.test_functions import f1
 
 NAMES = ["default", "both", "masked", "two heads", "columns", "summed"]
@@ -29,6 +29,7 @@ def scenarios(folder):
         except Crashed:
             results["crashed"] = True
     test_scalars.on_any_number_of_ranks(f"{folder}-scalars")
+    test_built_in.on_any_number_of_ranks(f"{folder}-built-in")
     return results
 
 

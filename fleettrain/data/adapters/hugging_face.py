@@ -87,7 +87,7 @@ def _values(column: Any, name: str) -> Any:
 
 class _Rows(IterableDataset):
     # In a slot, where no probe reseeds its generators: its order follows from its seed and epoch.
-    __slots__ = ("dataset",)
+    __slots__ = ("dataset", "one_shot", "sharded")
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
