@@ -94,7 +94,8 @@ class Checkpoint(Callback):
         newest = state.on_main(lambda: self._newest())
         folder, (tree, parts) = newest or (None, (None, ()))
         restored = state.restore(tree, parts, new_data=self.new_data, earlier=self._read)
-        if restored and state.is_main and not state.stopping:
+        self._resumed = restored and state.is_main and not state.stopping
+        if self._resumed:
             say(f"resuming from {folder} (step {state.step}, epoch {state.epoch + 1})")
 
     def _newest(self) -> tuple[Folder, Contents] | None:
@@ -175,6 +176,11 @@ class Checkpoint(Callback):
                 self._series.rate(state.step, self._score)
 
         state.on_main(finish)
+        if self._resumed and state.step == self._first_step:
+            say(
+                f"fit took no step, as {self._series.folder} holds its end already. To train, give "
+                "it more epochs or steps, or use another folder"
+            )
 
     def _save(self, state: State) -> None:
         # Memory holds one step's copies at most: those from before its validation and after it.

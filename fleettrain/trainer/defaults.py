@@ -86,10 +86,12 @@ class DefaultOptimizers:
 
 def _check_loss_is_frozen(objective: Objective) -> None:
     own = {id(parameter) for parameter in objective.model.parameters()}
-    if any(id(p) not in own and not p.stop_gradient for p in objective.parameters()):
+    # A network in eval mode, as in a perceptual loss, is not meant to learn.
+    learning = (p for s in objective.sublayers() if s.training for p in s.parameters(False))
+    if any(id(p) not in own and not p.stop_gradient for p in learning):
         raise ConfigError(
             "the loss has trainable parameters, which the default optimizer would not train. Make "
-            "it a sublayer of the model, or set their stop_gradient to True."
+            "it a sublayer of the model, or freeze them, with stop_gradient or eval()."
         )
 
 

@@ -197,6 +197,12 @@ def test_a_rate_that_a_callback_set_resumes_and_other_settings_are_reported(tmp_
     assert "momentum was 0.9 in the checkpoint; going on with" in capsys.readouterr().err
 
 
+def test_a_finished_run_says_that_it_trains_no_further(tmp_path, capsys):
+    train(tmp_path)
+    assert train(tmp_path, rate=0.5) == []
+    assert "fit took no step" in capsys.readouterr().err
+
+
 def stages(folder, *callbacks, first=None):
     """Two calls of `fit`, and all that a script may do between them."""
     trainer = runs.trainer(Checkpoint(f"{folder}/run", 2, keep=1), EMA(0.5), *callbacks)

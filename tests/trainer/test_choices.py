@@ -98,6 +98,22 @@ def test_parameters_that_would_silently_go_untrained_are_refused():
         trainer.fit(DATA)
 
 
+def test_a_loss_with_weights_is_refused_unless_they_are_not_to_learn():
+    class Through(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.network = nn.Linear(3, 3)
+
+        def forward(self, output, label):
+            return nn.functional.cross_entropy(self.network(output), label)
+
+    with pytest.raises(ConfigError, match="the loss has trainable parameters"):
+        Trainer(plain.mlp(), loss=Through()).fit(DATA)
+    (loss := Through()).network.eval()
+    Trainer(model := plain.mlp(), loss=loss).fit(DATA)
+    assert model[0].bias.numpy().all() and not loss.network.bias.numpy().any()
+
+
 def test_ema_averages_a_weight_from_when_it_is_unfrozen():
     model, seen = plain.mlp(), []
 
