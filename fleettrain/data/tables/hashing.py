@@ -13,7 +13,6 @@ from fleettrain.data.clicks.native import (
     SPACE,
     ZERO,
     byte,
-    first_byte,
     helper,
     kernel,
     word,
@@ -187,44 +186,65 @@ def _bounds(ends: int, width: int, row: int) -> tuple[int, int]:
     )
 
 
+@helper
+def _start(seed: Any, length: int) -> Any:
+    return _mix(seed + uint64(length + 1) * uint64(0x9E3779B97F4A7C15))
+
+
+@helper
+def _text_id(seed: Any, at: int, end: int, limit: int) -> tuple[int, Any]:
+    """The id of any text, and all bits that its words have."""
+    while at < end and byte(at) <= SPACE:
+        at += 1
+    while at < end and byte(end - 1) <= SPACE:
+        end -= 1
+    minus = at < end and byte(at) == MINUS
+    whole, size = _whole_number(at + minus, end)
+    if whole:
+        return _integer_id(seed, size, minus and size > 0), uint64(0)
+    state, bits = _start(seed, end - at), uint64(0)
+    for place in range(at, end, 8):
+        part = _word(place, end, limit)
+        if end - at == 4 and (part == _TITLE_TRUE) | (part == _UPPER_TRUE):
+            part = _TRUE
+        elif end - at == 5 and (part == _TITLE_FALSE) | (part == _UPPER_FALSE):
+            part = _FALSE
+        state, bits = _mix(state ^ part), bits | part
+    return int64(state >> uint64(1)), bits
+
+
+@helper
+def _outside(part: Any, low: int, high: int) -> Any:
+    """The top bit of each byte that is not from `low` to `high`, and maybe of later ones."""
+    ones = uint64(0x0101010101010101)
+    return (
+        (part + ones * uint64(0x7F - high)) | ~(part + ones * uint64(0x80 - low)) | part
+    ) & _HIGH_BITS
+
+
 @kernel
 def _hash_texts(address: int, ends: int, width: int, column: int, out: np.ndarray) -> bool:
     """Hash an Arrow array, with offsets of `width` bytes. Returns whether any text is not ASCII."""
     seed, bits = uint64(column), uint64(0)
     limit = address + _bounds(ends, width, len(out) - 1)[1]
+    eight = _start(seed, 8)
     for row in range(len(out)):
         at, end = _bounds(ends, width, row)
-        at, end = address + at, address + end
-        while at < end and byte(at) <= SPACE:
-            at += 1
-        while at < end and byte(end - 1) <= SPACE:
-            end -= 1
-        length = end - at
-        state = _mix(seed + uint64(length + 1) * uint64(0x9E3779B97F4A7C15))
-        if length:
-            first = _word(at, end, limit)
-            digits = first ^ uint64(0x3030303030303030)
-            others = ((digits + uint64(0x7676767676767676)) | digits) & _HIGH_BITS
-            count = first_byte(others) if others else 8  # of the digits that it starts with
-            if count == length and (length == 1 or byte(at) != ZERO):
-                digits <<= uint64(64 - 8 * count)  # then join them into pairs, fours and eight
-                digits = (digits * uint64(10 << 8 | 1) >> uint64(8)) & uint64(0x00FF00FF00FF00FF)
-                digits = digits * uint64(100 << 16 | 1) >> uint64(16) & uint64(0x0000FFFF0000FFFF)
-                out[row] = _integer_id(seed, digits * uint64(10000 << 32 | 1) >> uint64(32), False)
-                continue
-            minus = byte(at) == MINUS
-            if minus or count == 8 or (count < length and byte(at + count) == POINT):
-                whole, size = _whole_number(at + minus, end)
-                if whole:
-                    out[row] = _integer_id(seed, size, minus and size > 0)
+        at, end, length = address + at, address + end, end - at
+        # Most values are short numbers, or tokens of eight letters and digits: one word each.
+        if (uint64(length - 1) < uint64(8)) & (at + 8 <= limit):
+            part, spare = word(at), uint64(64 - 8 * length)
+            if _outside(part, ZERO, ZERO + 9) << spare == 0:
+                if (length == 1) | (byte(at) != ZERO):
+                    digits = part << spare & uint64(0x0F0F0F0F0F0F0F0F)  # joined two at a time
+                    digits = digits * uint64(10 << 8 | 1) >> uint64(8) & uint64(0x00FF00FF00FF00FF)
+                    digits = digits * uint64(100 << 16 | 1) >> uint64(16) & uint64(0xFFFF0000FFFF)
+                    digits = digits * uint64(10000 << 32 | 1) >> uint64(32)
+                    out[row] = _integer_id(seed, digits, False)
                     continue
-            if first == _TITLE_TRUE or first == _UPPER_TRUE:  # noqa: SIM109
-                first = _TRUE if length == 4 else first
-            elif first == _TITLE_FALSE or first == _UPPER_FALSE:  # noqa: SIM109
-                first = _FALSE if length == 5 else first
-            state, bits = _mix(state ^ first), bits | first
-            for place in range(at + 8, end, 8):
-                following = _word(place, end, limit)
-                state, bits = _mix(state ^ following), bits | following
-        out[row] = int64(state >> uint64(1))
+            elif (length == 8) & (_outside(part, ZERO, 0x7E) == 0):
+                out[row] = int64(_mix(eight ^ part) >> uint64(1))
+                continue
+        out[row], own = _text_id(seed, at, end, limit)
+        bits |= own
     return bits & _HIGH_BITS != 0

@@ -67,7 +67,9 @@ class Delimited(RecordFile):
         except pa.ArrowInvalid:
             row = cells.first_failure(len(spans), lambda a, b: self._parse(text, spans[a:b]))
             raise self._explain(int(rows[row]), text[slice(*spans[row])].tobytes()) from None
-        return {name: cells.whole(table.column(str(n))) for name, n in self.places.items()}
+        [batch] = table.combine_chunks().to_batches()
+        columns = dict(zip(dict.fromkeys(self.places.values()), batch.columns, strict=True))
+        return {name: columns[place] for name, place in self.places.items()}
 
     def check_last(self, text: np.ndarray, spans: np.ndarray, row: int) -> None:
         """Refuse a spreadsheet's row of totals, which would pass for data."""

@@ -102,7 +102,7 @@ def specified_id(column, text):
 
 def test_ids_follow_the_specification():
     rng = random.Random(0)
-    letters = ["0123456789", "0000019.-", "01a. \0é\u0301/:"]
+    letters = ["0123456789", "0000019.-", "0123456789abcdef", "01a. \0é\u0301/:"]
     texts = ["".join(rng.choices(rng.choice(letters), k=rng.randrange(23))) for _ in range(5000)]
     texts += [str(2**64 - 1), str(2**64), "-0.0", "TRUE", "False", "True\0x", "tRUE", "7"]
     assert ids(texts, "név") == [specified_id("név", text) for text in texts]
