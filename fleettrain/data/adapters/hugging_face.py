@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fleettrain.data.adapters.dataset import Indexed
 from fleettrain.data.adapters.rows import plain_row
 from fleettrain.data.adapters.stream import Stream
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
-from fleettrain.data.reach import one_shot
+from fleettrain.data.reach import one_shot, reachable
 from fleettrain.distributed.group import Group
 from fleettrain.errors import DataError
 
@@ -92,7 +93,9 @@ class _Rows(IterableDataset):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.sharded = getattr(dataset, "sharded", None)
-        self.one_shot = one_shot(dataset)
+        # Only a generator of the script's can use rows up. The library's own queues are buffers.
+        own = (value for value in reachable(dataset) if isinstance(value, FunctionType))
+        self.one_shot = getattr(dataset, "one_shot", any(map(one_shot, own)))
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
