@@ -7,7 +7,15 @@ from fleettrain.compat.fleetrun import protect_logs
 from fleettrain.utils.lazy import lazy_exports
 from fleettrain.utils.version import __version__ as __version__
 
-__all__ = ["FTRL", "Callback", "State", "Trainer", "Validation", "parse_train_configs"]
+__all__ = [
+    "FTRL",
+    "Callback",
+    "State",
+    "Trainer",
+    "Validation",
+    "all_gather",
+    "parse_train_configs",
+]
 
 protect_logs()  # at once, as the script may fail before it makes a Trainer
 
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback
     from fleettrain.compat.ftrl import FTRL
     from fleettrain.config.options import parse_train_configs
+    from fleettrain.core.gathering import all_gather
     from fleettrain.core.state import State
     from fleettrain.trainer.trainer import Trainer
     from fleettrain.trainer.validation import Validation
@@ -33,6 +42,7 @@ __getattr__, __dir__ = lazy_exports(
         "State": "core.state",
         "Trainer": "trainer.trainer",
         "Validation": "trainer.validation",
+        "all_gather": "core.gathering",
         "parse_train_configs": "config.options",
     },
 )

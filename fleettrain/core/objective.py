@@ -1,7 +1,7 @@
 """How a batch meets the model and its loss."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,19 @@ from fleettrain.compat.jit import working_super
 from fleettrain.compat.optimizer import before_updates
 from fleettrain.compat.tensors import for_executor, gradients_kept
 from fleettrain.core.batch import Fields
+from fleettrain.core.gathering import IN_A_GRAPH, MicroBatch, gathered
 from fleettrain.core.loss import Loss, StepOutput
+from fleettrain.core.loss.across_ranks import across_ranks, as_mean
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.several import SumOfLosses
 from fleettrain.core.own_loss import OwnLoss
 from fleettrain.core.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
 from fleettrain.core.steps import TURN, has_method, own_copy, refuse_own_update, weights_of
 from fleettrain.core.turns import Turns
+from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils import tree
+from fleettrain.utils.patching import patched
 
 
 class _Method(paddle.nn.Layer):
@@ -38,10 +42,15 @@ class _Method(paddle.nn.Layer):
         return self.model(*args, **kwargs)
 
 
+def _without_gathering() -> AbstractContextManager[None]:
+    scope = MicroBatch.current
+    return patched(scope, "refusal", IN_A_GRAPH) if scope else nullcontext()
+
+
 def _run_compiled(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # A hash, because Paddle 3 puts the text through `format`, which fails on braces.
     structure = str(hash(repr(tree.map_leaves(lambda _: 0, (args, kwargs)))))
-    with working_super(), gradients_kept():
+    with working_super(), gradients_kept(), _without_gathering():
         return method(*tree.map_leaves(for_executor, (args, kwargs)), structure)
 
 
@@ -88,6 +97,7 @@ class Objective(paddle.nn.Layer):
         #: Whether the script has asked for metrics, and not left them to the default.
         self.has_metrics = False
         self.compiles = compile
+        self.group = Group()  # of the ranks, once they have met
         if compile:
             self.compiled_forward = paddle.jit.to_static(_Method(model, is_step=False))
             self.compiled_step = paddle.jit.to_static(_Method(model, is_step=True))
@@ -97,9 +107,10 @@ class Objective(paddle.nn.Layer):
 
     def infer(self, roles: Roles, inputs: Any) -> Any:
         """The prediction for `inputs`, which `roles` has selected from a batch."""
-        if isinstance(roles, WholeBatch):
-            return self.model.predict_step(own_copy(inputs))
-        return self._output(roles, inputs, {}, self.compiles)
+        with MicroBatch(self.group, 0):
+            if isinstance(roles, WholeBatch):
+                return self.model.predict_step(own_copy(inputs))
+            return self._output(roles, inputs, {}, self.compiles)
 
     def _output(self, roles: Roles, inputs: Any, labels: dict[str, Any], compiled: bool) -> Any:
         self.fields.seen.add(inputs)
@@ -128,10 +139,14 @@ class Objective(paddle.nn.Layer):
 
     def evaluate(self, batch: Any, rows: int) -> list[StepOutput]:
         """What a batch adds to an evaluation: one outcome, or one for each optimizer's turn."""
+
+        def outcome(turn: int | None) -> StepOutput:
+            with MicroBatch(self.group, rows):
+                return self(batch, turn)
+
         if self.turns is None or self.has_validation_step:
-            return [self(batch)]
-        turns = range(len(self.turns.losses))
-        return self.turns.evaluated([self(batch, turn) for turn in turns], rows)
+            return [outcome(None)]
+        return self.turns.evaluated([*map(outcome, range(len(self.turns.losses)))], rows)
 
     def loss_of(self, turn: int | None) -> Loss:
         """The training loss in an optimizer's `turn`. That is None if one loss serves all."""
@@ -139,6 +154,13 @@ class Objective(paddle.nn.Layer):
 
     def forward(self, batch: Any, turn: int | None = None) -> StepOutput:
         """The loss of a labelled batch, with the output and the label for the metrics."""
+        outcome = self._outcome(batch, turn)
+        if (scope := gathered()) and not scope.closed and outcome.loss is not None:
+            # A loss that needs no trace, such as the default one, is one mean.
+            return across_ranks(scope, outcome, (as_mean(outcome, scope.rows),))
+        return outcome
+
+    def _outcome(self, batch: Any, turn: int | None) -> StepOutput:
         if self.has_validation_step and not self.training:
             step, weights = self.model.validation_step, weights_of(batch)
             return self.validation_loss.of_step(step, own_copy(batch), weights)
@@ -167,6 +189,7 @@ class Objective(paddle.nn.Layer):
         is_new = self.fields.is_new(batch, self.training)
         with (
             self.fields.watching_step(batch, self.training) if is_new else nullcontext(),
+            _without_gathering() if self.compiles else nullcontext(),
             before_updates(partial(refuse_own_update, self.model)),
         ):
             outcome = self.loss_of(turn).of_step(

@@ -16,8 +16,12 @@ from fleettrain.distributed.joining import await_ranks, every_rank, resolve
 from fleettrain.distributed.meetings import Meetings
 from fleettrain.distributed.network import interfaces, own_address
 from fleettrain.distributed.role import Role
+from fleettrain.distributed.rows import Task, exchange
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.utils import tree
+from fleettrain.utils.patching import patched
+
+_ROLL_CALL = "is at an all_gather"
 
 
 class CollectiveGroup(Group):
@@ -35,6 +39,10 @@ class CollectiveGroup(Group):
         self._heartbeat = Heartbeat(Counters(master), self.rank, self.size)
         self._meetings = Meetings(store, self._heartbeat, self.size)
         self._inside = ""  # the calls that are under way, as in " in evaluate() in fit()"
+        # Once `with_rows` is in use, each meeting starts with a roll call for it. Until then, an
+        # idle rank learns of it as of any mismatch, which is slow, but costs other scripts nothing.
+        self._calls_roll = self._exchanging = self._busy = False
+        self._finished = 0  # micro-batches, since the last meeting
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
@@ -47,6 +55,7 @@ class CollectiveGroup(Group):
             kind = ConfigError if self._heartbeat.finished else PeerError
             raise kind(f"{error}. {every_rank(name)}") from None
         self._inside = f" in {name}(){outside}"
+        self._calls_roll &= bool(outside)
         try:
             yield
         finally:
@@ -81,10 +90,34 @@ class CollectiveGroup(Group):
         message = self._send(purpose, message, int(self._sum(purpose, [len(message)])[0]), source)
         return value if self.rank == source else tree.unpack(message)
 
+    def with_rows(self, task: Task, rows: int, value: Any) -> tuple[list[int], Any]:
+        while self._meetings.meet(_ROLL_CALL, 1) is None:
+            self._compare(_ROLL_CALL)
+        self._calls_roll = True
+        with patched(self, "_exchanging", True):
+            return exchange(self, task._replace(place=self._finished), rows, value)
+
+    def note_rows(self, busy: bool) -> None:
+        self._busy, self._finished = busy, self._finished + (not busy)
+
     def _meet(self, purpose: str, number: int = 0) -> int:
-        if (total := self._meetings.meet(purpose, number)) is None:
-            raise ConfigError(_mismatch(self._gather("compares purposes", purpose)))
-        return total
+        while True:
+            while self._calls_roll and not self._exchanging and self._meetings.meet(_ROLL_CALL, 0):
+                with patched(self, "_exchanging", True):
+                    exchange(self, None, begun=self._finished + self._busy)
+            if (total := self._meetings.meet(purpose, number)) is not None:
+                if not self._exchanging:
+                    self._finished = 0
+                return total
+            self._compare(purpose)
+
+    def _compare(self, purpose: str) -> None:
+        """The ranks have come for different purposes. That is an error, unless some are idle."""
+        with patched(self, "_exchanging", True):
+            purposes = self._gather("compares purposes", purpose)
+        if _ROLL_CALL not in purposes:
+            raise ConfigError(_mismatch(purposes))
+        self._calls_roll = True
 
     def _run(self, purpose: str, collective: Callable[..., object], *arguments: Any) -> None:
         self._meet(purpose)
@@ -121,6 +154,11 @@ def _mismatch(purposes: list[str]) -> str:
 
 
 _joined: list[CollectiveGroup] = []
+
+
+def joined_group() -> Group:
+    """The group that this process has joined, or else a group of one."""
+    return _joined[0] if _joined else Group()
 
 
 def join(role: Role, device: str) -> Group:

@@ -37,6 +37,16 @@ class Group:
         """The value of worker `source`."""
         return value
 
+    def with_rows(self, task: Any, rows: int, value: Any) -> tuple[list[int], Any]:
+        """Carry out a `rows.Task` with the workers that have rows in this micro-batch.
+
+        One that has none has gone on to its next call of the group, and takes part from there.
+        """
+        return [rows], [value] if task.kind == "values" else value
+
+    def note_rows(self, busy: bool) -> None:
+        """This worker begins its rows of a micro-batch, or is done with them."""
+
     def barrier(self) -> None:
         """Wait until every worker is here."""
         self.sum([0.0])

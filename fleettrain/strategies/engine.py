@@ -78,6 +78,9 @@ class Context:
 class Engine(ABC):
     """How a step runs. Every worker calls every method, in the same order."""
 
+    #: Ends the sentence "all_gather cannot run", if the workers do not take their steps together.
+    apart: str | None = None
+
     def __init__(self, context: Context) -> None:
         self.context, self.state = context, context.state
         # A step's total weight is known too late to divide by, so its gradients are scaled by
@@ -93,7 +96,7 @@ class Engine(ABC):
     def start(self) -> None:
         """Join the job, before the model's first use. A server serves here, and then exits."""
         state = self.state
-        state.group = join(self.context.role, state.device)
+        state.group = self.context.objective.group = join(self.context.role, state.device)
         state.compiled = self.context.objective.compiles
         share_all(state.group, self.context.objective)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch
 from fleettrain.errors import ConfigError
 from fleettrain.trainer.run import Run
@@ -14,11 +15,15 @@ def replaced(run: Run, batches: list[Batch]) -> list[Batch]:
     try:
         for index, (data, rows) in enumerate(batches):
             state.batch, state.batch_index, had_rows = data, index, rows in _lengths(data)
-            run.hooks.call("on_batch")
+            with MicroBatch(state.group, rows, run.engine.apart):
+                run.hooks.call("on_batch")
             _check(state.batch, rows if had_rows else None)
             results.append(Batch(state.batch, rows))
     finally:
         state.batch = None
+    if not run.engine.apart:  # a rank with fewer batches stays for any `all_gather` in the others'
+        with run.hooks.around("around_communication"):
+            state.group.count(0)
     return results
 
 

@@ -5,7 +5,7 @@ import paddle
 from paddle import nn
 from paddle.nn import functional as F
 
-from fleettrain import Callback, Trainer
+from fleettrain import Callback, Trainer, all_gather
 from fleettrain.models import SparseEmbedding
 from tests import plain
 
@@ -123,3 +123,68 @@ def loop(model, data, loss, optimizers, rows=6):
             optimizer.step()
             optimizer.clear_grad()
     return plain.weights(model)
+
+
+def scores(queries, keys):
+    return queries @ keys.T
+
+
+def all_rows(model, batch, gather):
+    """Every rank computes the whole loss."""
+    logits = scores(gather(model(batch[0])), gather(model(batch[1])))
+    label = paddle.arange(len(logits))
+    loss = (F.cross_entropy(logits, label) + F.cross_entropy(logits.T, label)) / 2
+    return {"loss": loss, "output": logits, "label": label}
+
+
+def own_rows(model, batch, gather):
+    """A rank's own queries meet the keys of all."""
+    keys, start = gather(model(batch[1]), return_start=True)
+    logits = scores(model(batch[0]), keys)
+    label = paddle.arange(len(logits)) + start
+    return {"loss": F.cross_entropy(logits, label), "output": logits, "label": label}
+
+
+def mixed(model, batch, gather):
+    """A mean over all rows, one over some of a rank's own, and a sum over all of those."""
+    kept = (batch[2] > 0).astype("float32")
+    losses = F.cross_entropy(model(batch[0]), batch[2], reduction="none").reshape([-1])
+    some = (losses * kept).sum() / kept.sum().clip(min=1)
+    result = all_rows(model, batch, gather)
+    return {"loss": result["loss"] + some + 0.1 * (model(batch[1]) ** 2).sum()}
+
+
+def no_mean(model, batch, gather):
+    """Of the gathered rows alone, with booleans among them, and a call that is not used."""
+    gather(model(batch[1]))
+    same = gather(batch[2] == 1).astype("float32").unsqueeze(1)
+    return {"loss": paddle.logsumexp(gather(model(batch[0])) * (same + 1))}
+
+
+def stated(model, batch, gather):
+    """Some ranks have nothing to count, but their rows are negatives for the others."""
+    logits = scores(model(batch[0]), gather(model(batch[1])))
+    kept = (batch[2] != 1).astype("float32")
+    return {"loss": (logits.logsumexp(1) * kept).sum() / kept.sum(), "weight": kept.sum()}
+
+
+LOSSES = {f.__name__: f for f in (all_rows, own_rows, mixed, no_mean, stated)}
+
+
+def alone(tensor, return_start=False):
+    return (tensor, 0) if return_start else tensor
+
+
+class Towers(nn.Layer):
+    def __init__(self, name, net=None):
+        super().__init__()
+        self.net, self.compute = net or plain.mlp(), LOSSES[name]
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        return self.compute(self, batch, all_gather)
+
+    def make_optimizer(self, schedule=None):
+        return plain.momentum(self, 0.02)

@@ -247,7 +247,8 @@ def test_a_callback_replaces_each_micro_batch_in_training(strategy):
     data, changed = {"x": X, "y": Y}, {"x": X * 2, "y": Y, "sample_weight": abs(X[:, 0])}
     options = {"callbacks": [callback := Replace(change)], "strategy": strategy, "accumulate": 2}
     last = fit(model := Net(), data, data, 8, **options)[1]
-    assert last == pytest.approx(fit(same := Net(), changed, data)[1], abs=1e-5)
+    same = Net()
+    assert last == pytest.approx(fit(same, changed, data)[1], abs=1e-5)
     plain.assert_close(plain.weights(model), plain.weights(same))
     assert callback.seen == [(index % 2, ["y"]) for index in range(7)]
 

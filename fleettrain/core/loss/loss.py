@@ -10,6 +10,8 @@ import paddle
 
 from fleettrain.compat.operations import TENSORS, Observer, shape_of, watched
 from fleettrain.compat.tensors import full_precision
+from fleettrain.core.gathering import gathered
+from fleettrain.core.loss.across_ranks import across_ranks
 from fleettrain.core.loss.arguments import Caller, as_column
 from fleettrain.core.loss.default import PADDING, CrossEntropy
 from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
@@ -162,6 +164,8 @@ class Loss:
         weights = None
         if outcome.sample_weight is not None and not weighed:
             weights = SampleWeight(outcome.sample_weight, trace.selected)
+        if scope := gathered():
+            return across_ranks(scope, outcome, trace.terms(outcome.loss), weights)
         if outcome.weight is None or weights:
             if (terms := trace.terms(outcome.loss)) is not None:
                 with full_precision():

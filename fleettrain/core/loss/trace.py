@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from fleettrain.compat.operations import TENSORS, Parameter, is_mask, shape_of
+from fleettrain.core.gathering import gathered
 from fleettrain.core.loss.sample_weight import SampleWeight, nonzero
 from fleettrain.core.loss.terms import Lazy, Term, Terms, as_count, constant, fixed
 from fleettrain.errors import ConfigError
@@ -299,6 +300,8 @@ class Trace:
 
     def _one_for_each_row(self, terms: Terms) -> bool:
         """Whether a Python loop over the rows made the terms."""
+        if gathered():  # terms over all ranks' rows have any size
+            return False
         sizes = [term.shape[0] for term in terms if term.kind != "constant"]
         if 1 < self.rows <= _MOST_HEADS:  # as many terms may be those of flattened heads
             return len(sizes) >= self.rows and any(size % self.rows for size in sizes)

@@ -9,6 +9,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 
 from fleettrain.compat.reducer import reducer_for
 from fleettrain.compat.tensors import gradient, zero_gradient
+from fleettrain.core.gathering import gathered
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.sync_batch_norm import SyncBatchNorm
 from fleettrain.strategies.eager.update import Update
@@ -61,6 +62,7 @@ class AllReduce(Exchange):
         if self._overlap is None:
             # The reducer knows only the parameters that were trainable when it was built.
             same = len(self._trainable) == sum(not p.stop_gradient for p in self.parameters)
+            has_loss = has_loss and not gathered()  # whose exchanges must not mix with it either
             ready = has_loss and same and not any(p.stop_gradient for p in self._trainable)
             with self.context.hooks.around("around_communication"):
                 self._overlap = self.state.group.count(ready)[0] == self.state.group.size

@@ -24,6 +24,7 @@ class Async(Exchange):
     """
 
     in_lockstep = False
+    apart = "in training with mode='async' or 'geo', whose workers do not wait for each other"
 
     def __init__(self, context: Context, placement: Placement) -> None:
         super().__init__(context)

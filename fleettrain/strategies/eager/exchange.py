@@ -18,6 +18,8 @@ class Exchange:
 
     #: Whether all workers take each update at once, and so skip it or fail together.
     in_lockstep = True
+    #: As `Engine.apart`.
+    apart: str | None = None
     #: Whether the gradients of the workers are added up.
     adds_gradients = False
     #: The factor on every loss, and so on a gradient before it is exchanged.

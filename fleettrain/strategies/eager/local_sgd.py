@@ -26,6 +26,8 @@ class LocalSGD(Exchange):
     on when checkpoints are written. Losses are still summed at each step, to stop together.
     """
 
+    apart = "in training under local SGD, whose ranks have different weights"
+
     def __init__(self, context: Context, steps: int) -> None:
         super().__init__(context)
         self.steps = steps

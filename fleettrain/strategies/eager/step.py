@@ -10,6 +10,7 @@ import paddle
 from fleettrain.compat.buffers import values_of
 from fleettrain.compat.optimizer import joined_state, split_state
 from fleettrain.compat.tensors import all_finite
+from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.tables import Placement
@@ -44,7 +45,7 @@ class EagerEngine(Engine):
         check: Callable[[], None],
     ) -> None:
         super().__init__(context)
-        self.exchange, self.placement = exchange, placement
+        self.exchange, self.placement, self.apart = exchange, placement, exchange.apart
         self.updates: Sequence[Update] = ()  # one for each optimizer of the latest `fit`
         self._turn_weights: dict[int, float] = {}  # each turn has its own `_weight_per_row`
         self._make_update, self._notes, self._check = make_update, notes, check
@@ -153,19 +154,20 @@ class EagerEngine(Engine):
         with exchange.differentiating():
             for batch in batches:
                 self.prefetch(batch.data)
-                with hooks.around("around_forward"):
-                    output = objective(batch.data, turn)
-                weight = weight_of(output, batch.rows, function, alone)
-                if isinstance(weight, float) and weight == 0:
-                    continue
-                if summed := function.summed:
-                    scale = exchange.scale * exchange.sum_scale
-                else:
-                    scale = 1 if alone else weight / expected * exchange.scale
-                state.backward_loss = scaled(output.loss, scale)
-                hooks.call("on_backward_start")
-                exchange.backward(state.backward_loss)
-                state.backward_loss = None
+                with MicroBatch(state.group, batch.rows, self.apart):
+                    with hooks.around("around_forward"):
+                        output = objective(batch.data, turn)
+                    weight = weight_of(output, batch.rows, function, alone)
+                    if isinstance(weight, float) and weight == 0:
+                        continue
+                    if summed := function.summed:
+                        scale = exchange.scale * exchange.sum_scale
+                    else:
+                        scale = 1 if alone else weight / expected * exchange.scale
+                    state.backward_loss = scaled(output.loss, scale)
+                    hooks.call("on_backward_start")
+                    exchange.backward(state.backward_loss)
+                    state.backward_loss = None
                 record(output, batch)
                 results.append((output.loss, weight, batch.rows, summed))
             if self.placement.tables:

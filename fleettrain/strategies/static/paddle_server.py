@@ -34,6 +34,8 @@ _KEYS_PER_PULL = 1 << 16
 class PaddleServerEngine(Engine):
     """The servers live for one `fit`. Workers copy the tables to evaluate and to save them."""
 
+    apart = "on Paddle's parameter server, whose workers train apart"
+
     def __init__(self, context: Context, fleet_strategy: Any) -> None:
         super().__init__(context)
         self.fleet_strategy = fleet_strategy
