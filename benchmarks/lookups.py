@@ -10,7 +10,7 @@ from benchmarks import harness, peers
 from tests import jobs
 from tests.strategies.ps_jobs import with_servers
 
-SLOTS, DIM, BATCH, STEPS, ROUNDS = 26, 16, 512, 20, 5
+SLOTS, DIM, BATCH, STEPS, ROUNDS = 26, 16, 512, 20, 4
 WAYS = ("one_lookup", "each_slot", "each_table")
 
 
@@ -84,8 +84,10 @@ def comparisons(options):
         title = (
             f"Look-ups by slot, 1 server and 1 worker, layers of {hidden} (target: 1.5x or less)"
         )
-        side = harness.Side("fleettrain", on_a_server, {"hidden": hidden}, peers.threads(1))
-        yield harness.Comparison(title, [side], repeats=1)
+        side = harness.Side("on a server", on_a_server, {"hidden": hidden}, peers.threads(1))
+        # What is left without any request is Python's and Paddle's cost for 26 calls of a layer.
+        alone = harness.Side("in one process", process, {"hidden": hidden}, peers.threads(1))
+        yield harness.Comparison(title, [side, alone], repeats=1)
 
 
 if __name__ == "__main__":

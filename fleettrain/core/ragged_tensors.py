@@ -7,6 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleettrain.compat.tensors import wrap
+
 
 @paddle.jit.not_to_static
 def picked(
@@ -15,7 +17,8 @@ def picked(
     """The ids and lengths of some slots. `on_host` does the same to arrays."""
     if paddle.in_dynamic_mode():  # a table takes its ids from the host in any case
         arrays = on_host(np.asarray(ids), np.asarray(lengths), slots)
-        return paddle.to_tensor(arrays[0]), paddle.to_tensor(arrays[1])
+        convert = wrap if ids.place.is_cpu_place() else paddle.to_tensor
+        return convert(arrays[0]), convert(arrays[1])
     lengths = lengths.astype("int64")
     ends = lengths.reshape([-1]).cumsum(0).reshape(paddle.shape(lengths))
     ends, lengths = (paddle.stack([each[:, s] for s in slots], 1) for each in (ends, lengths))

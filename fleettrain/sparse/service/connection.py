@@ -94,7 +94,9 @@ class Connection:
 
         Returns whether any worker has data there, and what all workers are asked to do there.
         """
-        return self.client.ask({0: on_shard(Shard.agree, boundary, has_data, sorted(requests))})[0]
+        operation = on_shard(Shard.agree, boundary, has_data, sorted(requests))
+        any_data, asked = self.client.ask({0: operation})[0]
+        return any_data, asked
 
     def reschedule(self) -> None:
         """On one worker, before any calls `agree`: count the boundaries from 1 again."""

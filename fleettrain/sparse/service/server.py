@@ -93,7 +93,7 @@ class Server(grpc.GenericRpcHandler):
         """A stream that stays open as long as both ends live, and carries news of a failure."""
         with _refusing(context):
             rank, process, layout, known, host = wire.decode(request)
-            if layout != self._layout:
+            if tuple(layout) != self._layout:
                 raise ValueError(
                     "this is server {} of {} for {} workers, not {} of {} for {}".format(
                         *self._layout, *layout

@@ -1,6 +1,7 @@
 """Messages between workers and servers: a JSON header, then raw arrays.
 
-Unlike `tree.pack`, this copies an array once to send it and never to receive it.
+Unlike `tree.pack`, this copies an array once to send it and never to receive it, and leaves the
+walk over many small operations to `json`. So tuples arrive as lists.
 """
 
 import json
@@ -8,8 +9,6 @@ import math
 from typing import Any
 
 import numpy as np
-
-from fleettrain.utils import tree as trees
 
 Operation = tuple[Any, ...]  # the name of one of `operations.ALLOWED`, then its arguments
 MAX_MESSAGE_BYTES = 256 << 20
@@ -31,19 +30,22 @@ def check_size(size: int) -> None:
 
 
 def encode(tree: Any) -> bytes:
-    structure, arrays = trees.split(tree)
-    layout = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
-    header = json.dumps([structure, layout]).encode()
-    pieces: list[Any] = [
-        len(header).to_bytes(8, "little"),
-        header,
-        bytes(-len(header) % _ALIGNMENT),
-    ]
-    for array in arrays.values():
-        pieces += [array.reshape(-1).view(np.uint8).data, bytes(-array.nbytes % _ALIGNMENT)]
-    arrays.clear()
-    check_size(sum(map(len, pieces)))
-    return b"".join(pieces)
+    body: list[Any] = []
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"cannot send a {type(value).__name__}")
+        body.extend([np.ascontiguousarray(value), bytes(-value.nbytes % _ALIGNMENT)])
+        return {"$array": [value.dtype.str, value.shape]}
+
+    header = json.dumps(tree, default=describe, check_circular=False).encode()
+    start = [len(header).to_bytes(8, "little"), header, bytes(-len(header) % _ALIGNMENT)]
+    check_size(8 + len(header) + sum([array.nbytes + _ALIGNMENT for array in body[::2]]))
+    message = b"".join(start + body)
+    body.clear()
+    return message
 
 
 def decode(message: bytes) -> Any:
@@ -51,17 +53,24 @@ def decode(message: bytes) -> Any:
     length = int.from_bytes(message[:8], "little")
     if length > _MAX_HEADER_BYTES:
         raise BadMessage(f"a message's header is over the limit of {_MAX_HEADER_BYTES:,} bytes")
+    end = 8 + length
+
+    def next_array(node: dict[str, Any]) -> Any:
+        nonlocal end
+        if "$array" not in node:
+            return node
+        dtype, shape = node["$array"]
+        if len(shape) > 2 or not all([type(size) is int and size >= 0 for size in shape]):
+            raise ValueError("an array has an impossible shape")
+        start = end + -end % _ALIGNMENT
+        array = np.frombuffer(message, _DTYPES[dtype], math.prod(shape), start)
+        end = start + array.nbytes
+        return array.reshape(shape)
+
     try:
-        structure, layout = json.loads(message[8 : 8 + length])
-        arrays, end = {}, 8 + length
-        for name, dtype, shape in layout:
-            if len(shape) > 2 or not all(type(size) is int and size >= 0 for size in shape):
-                raise ValueError("an array has an impossible shape")
-            start = end + -end % _ALIGNMENT
-            array = np.frombuffer(message, _DTYPES[dtype], math.prod(shape), start)
-            arrays[name], end = array.reshape(shape), start + array.nbytes
+        tree = json.loads(message[8:end], object_hook=next_array)
         if end + -end % _ALIGNMENT != len(message):
             raise ValueError("its length differs from what the header says")
-        return trees.join(structure, arrays)
+        return tree
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise BadMessage(f"a message is malformed ({error!r:.200})") from None

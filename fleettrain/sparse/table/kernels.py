@@ -46,7 +46,9 @@ def _probe(index: np.ndarray, keys: np.ndarray, key: int) -> Any:
 
 def new_index(keys: int) -> np.ndarray:
     """An empty index that `keys` keys fill to two thirds at most."""
-    return np.full(1 << (keys * 3 // 2 + 1).bit_length(), -1, np.int32)
+    index = np.empty(1 << (keys * 3 // 2 + 1).bit_length(), np.int32)
+    index.fill(-1)
+    return index
 
 
 def is_crowded(index: np.ndarray, keys: int) -> bool:
@@ -105,9 +107,12 @@ def _distinct(index: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return keys[:count], inverse
 
 
-def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Like `np.unique` with the inverse, but in order of appearance and without sorting."""
-    return _distinct(new_index(len(ids)), ids)
+def distinct(ids: np.ndarray, index: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Like `np.unique` with the inverse, but in order of appearance and without sorting.
+
+    An `index` from `new_index(len(ids))` becomes that of the distinct ids.
+    """
+    return _distinct(new_index(len(ids)) if index is None else index, ids)
 
 
 @kernel(INTS, types.int64)

@@ -32,12 +32,18 @@ class Column:
         self.width, self.dtype = width, dtype
         self.row_bytes = width * np.dtype(dtype).itemsize
         self._memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self._last: np.ndarray | None = None  # the last view, since making one takes a while
 
     def view(self, rows: int) -> np.ndarray:
         """The first `rows` rows, after growing to hold them."""
+        if self._last is not None and len(self._last) == rows:
+            return self._last
+        self._last = None
         if rows * self.row_bytes > len(self._memory):
             size = rows * self.row_bytes * 5 // 4
             self._memory.resize(size + (-size % _HUGE_PAGE if size > _HUGE_PAGE else 0))
             with suppress(OSError):  # a kernel may be built without huge pages
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(self._memory, self.dtype, rows * self.width).reshape(rows, self.width)
+        flat = np.frombuffer(self._memory, self.dtype, rows * self.width)
+        self._last = flat.reshape(rows, self.width)
+        return self._last

@@ -190,8 +190,8 @@ class Table(RowStore):
         check(rows.usage, np.uint32, count, 2)
 
     def _rows(self) -> Rows:
-        columns = (self._weights, self._state, self._usage)
-        return Rows(self._keys(), *(column.view(self._size) for column in columns))
+        n = self._size
+        return Rows(self._keys(), self._weights.view(n), self._state.view(n), self._usage.view(n))
 
     def _keys(self) -> np.ndarray:
         return self._ids.view(self._size).reshape(-1)

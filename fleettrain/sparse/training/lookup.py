@@ -80,13 +80,11 @@ class Lookup:
     def fetch(self, ids: np.ndarray, learning: bool) -> Callable[[], None]:
         """Queue a request for rows that look-ups will want. Calling the result takes them in."""
         assert not isinstance(self.table, Table)
-        keys, _ = kernels.distinct(ids)
+        keys, _ = kernels.distinct(ids, places := kernels.new_index(len(ids)))
         if learning and self.cache:
             return self.cache.fetch(keys)
         read = self.table.read_later(keys, learning)
-        return lambda: self.fetched.update(
-            {learning: _Fetched(kernels.index_of(keys), keys, read())}
-        )
+        return lambda: self.fetched.update({learning: _Fetched(places, keys, read())})
 
     def _read(self, keys: np.ndarray, learning: bool) -> tuple[np.ndarray, bool]:
         """The weights of `keys`, and whether they took a request."""
