@@ -48,4 +48,5 @@ def padded(ids: Tensor, lengths: Tensor) -> Tensor:
     starts = lengths.reshape([-1]).cumsum(0).reshape(paddle.shape(column)) - column
     places = (starts + mask.cumsum(-1)) * mask  # counted from 1, and 0 for padding
     flat = paddle.concat([paddle.zeros([1], "int64"), ids.astype("int64").reshape([-1])])
-    return paddle.gather_nd(flat, places.unsqueeze(-1))
+    # Paddle 3's predictor loses an unsqueeze that follows a product of integers.
+    return paddle.gather_nd(flat, paddle.stack([places], -1))

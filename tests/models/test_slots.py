@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
+from paddle import inference, nn
 
 from fleettrain import Trainer
 from fleettrain.core.ragged import Ragged
@@ -99,8 +99,14 @@ def test_an_export_answers_as_the_model_does(tmp_path):
     assert np.array_equal(model.slots(plain)[:, 2:5].numpy(), [rows[i] for i in plain[:, 1]])
 
     trainer.export(tmp_path / "model")
-    exported = paddle.jit.load(str(tmp_path / "model"))
+    graph = next(path for path in tmp_path.iterdir() if path.suffix in (".json", ".pdmodel"))
+    config = inference.Config(str(graph), str(tmp_path / "model.pdiparams"))
+    config.disable_glog_info()
+    predictor = inference.create_predictor(config)
     for count, most in (5, 6), (1, 1), (2, 0):
         ids = ragged(count, most, 1, np.append(POOL, 77))
-        found = exported(*map(paddle.to_tensor, (*ids, plain[:count])))
-        np.testing.assert_allclose(found.numpy(), trainer.predict((ids, plain[:count])), 1e-5, 1e-5)
+        for name, value in zip(predictor.get_input_names(), (*ids, plain[:count]), strict=True):
+            predictor.get_input_handle(name).copy_from_cpu(value)
+        predictor.run()
+        found = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+        np.testing.assert_allclose(found, trainer.predict((ids, plain[:count])), 1e-5, 1e-5)
