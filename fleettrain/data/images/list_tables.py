@@ -59,7 +59,8 @@ def read_table(
     if image is None or label is None:
         table = Table(source, header)
         names = [name for name in table.files[0].header if name]
-        rows, sample = Table(source, names).head(_SAMPLE_ROWS), {}
+        rows = Table(source, names).head(_SAMPLE_ROWS)
+        sample: dict[str, list[str]] = {}
         for name in names:
             if fold(name) not in map(fold, stated):
                 sample[name] = []
@@ -68,9 +69,10 @@ def read_table(
         image = image or _image_column(str(table), sample, roots)
         others = {name: values for name, values in sample.items() if fold(name) != fold(image)}
         stated = _label_column(str(table), others) if label is None else stated
-    rows = Table(source, [image, *stated]).read()
-    if "" in (paths := _paths(rows.text(image))):
-        raise rows.error(paths.index(""), image, "the image is missing. Remove the row.")
+    rows = Table(source, [image, *stated], headerless="give numbers, as in label=1").read()
+    for row, path in enumerate(paths := _paths(rows.text(image))):
+        if not path or "\0" in path:
+            raise rows.error(row, image, f"{path!r:.200} names no image. Fix or remove the row.")
     columns = [rows.text(name) for name in stated]
     several = len(stated) > 1
     labels: list[Label] = [None] * len(rows)

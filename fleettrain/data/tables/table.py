@@ -48,6 +48,7 @@ class Table:
         columns: the names of all columns, for text without a header.
         quoted: False if quotes in CSV are plain text. Left out, the start of a TSV file tells.
         piece_bytes: about how much is decoded at a time.
+        headerless: what an error tells the user to do if text has no header.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Table:
         columns: Sequence[str] | None = None,
         quoted: bool | None = None,
         piece_bytes: int = 1 << 20,
+        headerless: str = "name the columns with columns=[...]",
     ) -> None:
         self.wanted = list(dict.fromkeys([*wanted, *carried]))
         if isinstance(columns, str) or not all(isinstance(name, str) for name in self.wanted):
@@ -75,6 +77,8 @@ class Table:
             raise self.no_rows()
         for file in self.files:
             file.piece_bytes, file.sized = piece_bytes, wanted
+            if isinstance(file, Delimited) and columns is None:
+                file.hint = f" If the first row is no header, {headerless}."
             file.select(self.wanted)
 
     def __str__(self) -> str:

@@ -15,6 +15,7 @@ from fleettrain.data.plan import Batch, Plan, Reader
 from fleettrain.data.prefetch import prefetch
 from fleettrain.data.tables import cells, labels
 from fleettrain.data.tables.classes import numbering
+from fleettrain.data.tables.description import mismatch, slots_of
 from fleettrain.data.tables.epoch import PIECES_PER_WINDOW, Recycler, Request, epoch, join
 from fleettrain.data.tables.features import VERSION, Encoded, Features, blaming
 from fleettrain.data.tables.file import Piece
@@ -98,7 +99,7 @@ class Tabular(Reader):
             "list_separator": list_separator or "|",
         }
         #: The names of the slots, in the order of `ids`.
-        self.slots = _names("categorical and lists", _slots(self._description))
+        self.slots = _names("categorical and lists", slots_of(self._description))
         self._check_roles()
         self._features = Features(self._description, decimal)
         self._table = Table(
@@ -127,7 +128,8 @@ class Tabular(Reader):
             self._others[("label", name) if len(self._labels) > 1 else ("label",)] = name, read
         if weight is not None:
             self._others["sample_weight",] = weight, partial(labels.weights, decimal=decimal)
-        self._others.update({(name,): (name, labels.kept) for name in self.keep})
+        for name in self.keep:
+            self._others.setdefault((name,), (name, labels.kept))
 
     @property
     def num_slots(self) -> int:
@@ -175,7 +177,7 @@ class Tabular(Reader):
 
     def _check_follows(self, vocabulary: dict[str, Any], may_grow: bool) -> None:
         trained = vocabulary.get("inputs")
-        if trained and (fault := _mismatch(trained, self._description, may_grow)):
+        if trained and (fault := mismatch(trained, self._description, may_grow)):
             raise DataError(f"{self._table}: {fault}")
 
     def _check_roles(self) -> None:
@@ -186,7 +188,7 @@ class Tabular(Reader):
             if name in features:
                 raise ConfigError(f"{name!r} is the label, so it cannot be an input too.")
         for name in self.keep:
-            if name in _KEYS:
+            if name in _KEYS and not (name == "label" and self._labels == [name]):
                 raise ConfigError(f"keep= cannot carry {name!r}: a batch uses that key itself.")
         shared = self._description["share_ids"]
         for name, other in shared.items():
@@ -259,34 +261,3 @@ def _check_separator(sample: Rows, name: str) -> None:
                         f"{text!r:.80} could be one value or several. Pass list_separator="
                         f"{found[0]!r} to split it there, or list_separator='|' if it is one.",
                     )
-
-
-def _slots(description: Mapping[str, Any]) -> list[str]:
-    return [*description["categorical"], *description["lists"]]
-
-
-def _mismatch(trained: Mapping[str, Any], own: Mapping[str, Any], may_grow: bool) -> str | None:
-    """Why a model that was trained on one description would misread the other."""
-    if (trained["format"], trained["version"]) != (own["format"], own["version"]):
-        return "the model was trained on another reader's ids. Read the data as in training."
-    for kind, before, now in (
-        ("slots", _slots(trained), _slots(own)),
-        ("numeric columns", trained["numeric"], own["numeric"]),
-    ):
-        if list(before) != (now[: len(before)] if may_grow else now):
-            options = ("categorical", "lists") if kind == "slots" else ("numeric",)
-            fix = ", ".join(f"{key}={list(trained[key])!r:.400}" for key in options)
-            last = "lists" if kind == "slots" and trained["lists"] else options[0]
-            growth = f" New ones go at the end of {last}=." * may_grow
-            return (
-                f"the {kind} are {now!r:.400}, but the model knows each by its place in training. "
-                f"Pass {fix}.{growth}"
-            )
-    if trained["numeric"] and trained["scale"] != own["scale"]:
-        return f"the model was trained with scale={trained['scale']!r}. Pass that."
-    if any(trained["share_ids"].get(n, n) != own["share_ids"].get(n, n) for n in _slots(trained)):
-        return f"the model was trained with share_ids={trained['share_ids']!r}. Pass that."
-    for name in own["categorical"]:
-        if name in trained["lists"]:
-            return f"{name!r} was a list in training. Name it in lists=."
-    return None

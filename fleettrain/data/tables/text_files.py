@@ -52,10 +52,8 @@ class Delimited(RecordFile):
         if columns is None or [*map(fold, header)] == [*map(fold, columns)]:
             self.first_byte += int(start.spans[row, 1]) if header else 0
             row += 1
-        if columns is None:
-            if not header:
-                raise DataError(f"{path}: the header has a quote left open, or is over 256 KiB")
-            self.hint = " If the first row is no header, name the columns with columns=[...]."
+        if columns is None and not header:
+            raise DataError(f"{path}: the header has a quote left open, or is over 256 KiB")
         super().__init__(str(path), header if columns is None else columns)
         # Some programs end every row but the header with a separator.
         spare = start.fields(row)[len(self.header) :]

@@ -183,3 +183,21 @@ def test_several_labels_are_a_row_of_flags(read):
         assert reader.num_classes == 3 and reader.fingerprint() == plain.fingerprint()
     with pytest.raises(DataError, match="Keep that order"):
         read(table, label=["b", "a", "c"]).follow(named.vocabulary())
+
+
+def test_damaged_lists_give_rows_or_a_data_error(read):
+    rng, outcomes = random.Random(0), set()
+    forms = [text.encode() for text in SAVED.values() if isinstance(text, str)]
+    for _ in range(400):
+        text = bytearray(rng.choice([*forms, b"n01/a.JPEG 0,1\n" * 2, b"n01/a.JPEG cat\n" * 2]))
+        for _ in range(rng.randrange(1, 4)):
+            at = rng.randrange(len(text))
+            text[at : at + rng.choice([0, 1, 9])] = [rng.choice(b'",; \t\n\r\0\xff/.1a')]
+        try:
+            reader = read(bytes(text))
+            assert len(reader.labels) == len(reader) and reader.fingerprint()
+            outcomes.add("read")
+        except DataError as error:
+            assert "train.txt" in str(error)
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

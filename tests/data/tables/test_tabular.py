@@ -293,6 +293,12 @@ def test_options_that_would_misread_are_refused(options, message):
         list(Tabular(frame, "click", **options).batches(Plan(9)))
 
 
+def test_a_label_column_can_be_kept_under_its_own_name():
+    reader = Tabular({"label": [1, 0], "x": [5, 6]}, "label", numeric="x", keep="label")
+    assert reader.keep == ["label"]
+    assert next(reader.batches(Plan(9))).data["label"].tolist() == [1, 0]
+
+
 def test_totals_and_changed_files_are_refused(tmp_path):
     (path := tmp_path / "a.csv").write_text("user,click,x\na,1,2\nb,1,2\nTotal,2,4\n")
     with pytest.raises(DataError, match=r"row 3 .*totals"):
