@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.vision.models import resnet, vgg
@@ -18,7 +19,9 @@ _STREAM_WARM_UP_STEPS = 500
 # BatchNorm over the two or three rows that may end an epoch gives gradients thousands of times the
 # usual size, and one such update would wreck the weights.
 _MAX_GRADIENT_NORM = 10.0
-_FINE_TUNING_RATE, _HEAD_SPEED = 3e-4, 10.0
+# Adam's steps are absolute, and BatchNorm lets published weights have any scale: those of
+# resnet50.a1_in1k are ten times the usual. So the rate for fine-tuning is a share of their size.
+_FINE_TUNING_SHARE, _HEAD_SPEED = 0.01, 5.0
 
 
 class WarmUpCosine(paddle.optimizer.lr.LRScheduler):
@@ -117,8 +120,8 @@ class ResNet50(resnet.ResNet, _Classifier):
             freeze: train only the head, as after `freeze()`.
             revision: a branch, tag or commit on the Hub.
             seed: for the new weights.
-            **options: AdamW's peak `lr`, which is ten times as high for a new head, and its
-                `weight_decay`. Left out, 3e-4 and 0.01.
+            **options: AdamW's peak `lr`, which is five times as high for a new head, and its
+                `weight_decay`. Left out, 1% of the size of the published weights, and 0.01.
 
         Example:
             >>> model = ResNet50.from_pretrained("timm/resnet50.a1_in1k", train.num_classes)
@@ -147,6 +150,9 @@ class ResNet50(resnet.ResNet, _Classifier):
             is_spare=lambda name: name in head or name.endswith(".num_batches_tracked"),
             seed=seed,
         )
+        if model.lr is None:
+            size = np.median([array.std() for array in weights.values() if array.ndim == 4])
+            model.lr = float(f"{_FINE_TUNING_SHARE * size:.1g}")
         return model.freeze() if freeze else model
 
     def freeze(self, frozen: bool = True) -> "ResNet50":
@@ -172,11 +178,10 @@ class ResNet50(resnet.ResNet, _Classifier):
                 layer.training = training
 
     def make_optimizer(self, schedule: Schedule) -> paddle.optimizer.Optimizer:
-        if self.new_weights is None:
+        if self.new_weights is None or self.lr is None:
             return super().make_optimizer(schedule)
-        peak = _FINE_TUNING_RATE if self.lr is None else self.lr
         head = self.fc.parameters() if self.new_weights else []
-        return fine_tuning.adamw(self, schedule, peak, self.weight_decay, head, _HEAD_SPEED)
+        return fine_tuning.adamw(self, schedule, self.lr, self.weight_decay, head, _HEAD_SPEED)
 
 
 class VGGStage(nn.Sequential):
