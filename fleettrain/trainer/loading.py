@@ -65,15 +65,17 @@ def _apply_what_fits(run: Run, tree: dict[str, Any], parts: Iterable[Any], name:
     handles = {id(layers[t].handle) for t in left if isinstance(layers.get(t), TableLayer)}
     faults = differences(state.model, {path: array.shape for path, array in saved.items()})
     taken = {path for path in own if path not in faults and id(own[path]) not in handles}
+    # A table's handle is no weight to a user.
+    reasons = [why for path, why in faults.items() if path.rpartition(".")[0] not in left]
+    reasons += left.values()
     if not taken:
         raise CheckpointError(
-            f"nothing in {name} fits this model: {listed([*faults.values(), *left.values()], '; ')}"
-            ". Build the model with the same names for its layers"
+            f"nothing in {name} fits this model: {listed(reasons, '; ')}. Build the model with "
+            "the same names for its layers"
         )
     for path in taken:
         assign(own[path], saved[path])
     run.engine.load_parts(parts)
-    reasons = [*faults.values(), *left.values()]
     if not reasons:
         run.objective.fields.load_state_dict(tree.get("fields", {}))
     if taken >= saved.keys():  # a new head is for a new task, whose classes are its own

@@ -19,3 +19,17 @@ def test_common_optimizers_skip_paddles_step_and_stay_usable(name, monkeypatch):
         Trainer(ours, optimizer).fit(data, batch_size=10, shuffle=False)
     expected = plain.loop(theirs, kind(0.01, parameters=theirs.parameters()), data, 10, epochs=2)
     plain.assert_close(plain.loop(ours, optimizer, data, 10), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_parameters_own_rate_counts(name):
+    kind, data, models = (
+        getattr(paddle.optimizer, name),
+        plain.classes(),
+        [plain.mlp(), plain.mlp()],
+    )
+    for model in models:
+        model.parameters()[0].optimize_attr = {"learning_rate": 5.0}
+    ours, theirs = (kind(0.01, parameters=model.parameters()) for model in models)
+    Trainer(models[0], ours).fit(data, batch_size=10, shuffle=False)
+    plain.assert_close(plain.weights(models[0]), plain.loop(models[1], theirs, data, 10), 1e-6)

@@ -21,6 +21,7 @@ from fleettrain.data.text.tokenizer import Tokenizer, TokenizerSource
 from fleettrain.errors import ConfigError, DataError, check_counts
 
 _CHUNK_ROWS = 4096
+_MANY_UNKNOWN = 0.05
 
 
 class Texts(Reader):
@@ -112,10 +113,21 @@ class Texts(Reader):
         chunks = (texts[n : n + _CHUNK_ROWS] for n in range(0, len(texts), _CHUNK_ROWS))
         self._tokens = Encoded(chunks, self._tokenizer, self.max_length, paired, words)
         self._pad_id, self.num_cut = self._tokenizer.id_of("pad") or 0, self._tokens.cut
-        if self.num_cut:
+        self._report()
+
+    def _report(self) -> None:
+        """Say what of the texts the model will not see."""
+        tokens, tokenizer = self._tokens, self._tokenizer
+        if tokens.cut:
             say_once(
-                f"{table}: cut {self.num_cut:,} of {len(texts):,} rows to {self.max_length} "
-                f"tokens. The longest had {self._tokens.longest:,}"
+                f"{self._name}: cut {tokens.cut:,} of {len(self):,} rows to {self.max_length} "
+                f"tokens. The longest had {tokens.longest:,}"
+            )
+        unknown = np.count_nonzero(tokens.ids == tokenizer.id_of("unk"))
+        if unknown > _MANY_UNKNOWN * len(tokens.ids):
+            say_once(
+                f"{self._name}: {tokenizer.name} does not know {unknown / len(tokens.ids):.0%} of "
+                "the tokens. Choose a model for the language of these texts"
             )
 
     def __len__(self) -> int:

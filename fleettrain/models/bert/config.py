@@ -92,14 +92,10 @@ class Config:
         return cls(**{**_DEFAULTS[family], **wide, **options})
 
     @property
-    def first_position(self) -> int:
-        """RoBERTa numbers the places of a text from after its padding id."""
-        return self.pad_token_id + 1 if "roberta" in self.model_type else 0
-
-    @property
     def max_length(self) -> int:
-        """The most tokens in a row."""
-        return self.max_position_embeddings - self.first_position
+        """The most tokens in a row. RoBERTa numbers their places from after its padding id."""
+        unused = self.pad_token_id + 1 if "roberta" in self.model_type else 0
+        return self.max_position_embeddings - unused
 
     def published(self) -> dict[str, Any]:
         """As config.json has it."""

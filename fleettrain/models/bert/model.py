@@ -73,6 +73,7 @@ class Bert(nn.Layer):
             config |= dict.fromkeys(DROPOUTS, float(dropout))
         self.config = sizes = Config.of(config)
         self.num_classes, self.lr, self.weight_decay = num_classes, lr, weight_decay
+        self.max_length = sizes.max_length
         self.embeddings = Embeddings(sizes)
         self.blocks = nn.LayerList([BertBlock(sizes) for _ in range(sizes.num_hidden_layers)])
         if num_classes is not None:
@@ -183,7 +184,7 @@ class Bert(nn.Layer):
         batch: Packed | Padded = Packed(mask) if paddle.in_dynamic_mode() else Padded(mask)
         ids = batch.take(input_ids)
         if token_type_ids is None or self.config.type_vocab_size < 2:
-            types = paddle.zeros_like(ids)
+            types = ids * 0
         else:
             types = batch.take(token_type_ids)
         x = self.embeddings(ids, batch.take(self._positions(input_ids)), types)
@@ -206,8 +207,8 @@ class Bert(nn.Layer):
         return self.head(x, self.embeddings.words.weight)
 
     def _positions(self, input_ids: Tensor) -> Tensor:
-        if not self.config.first_position:
-            return paddle.ones_like(input_ids, "int64").cumsum(1) - 1
+        if "roberta" not in self.config.model_type:
+            return (input_ids >= 0).astype("int64").cumsum(1) - 1
         real = (input_ids != self.config.pad_token_id).astype("int64")
         return real.cumsum(1) * real + self.config.pad_token_id
 
@@ -217,7 +218,7 @@ class Bert(nn.Layer):
                 f"the batch has masked words, but this Bert's task is {self.task!r}. Build it with "
                 "task='mask', or leave mask= out of Texts"
             )
-        shape, most = list(input_ids.shape), self.config.max_length
+        shape, most = list(input_ids.shape), self.max_length
         whole = input_ids.dtype in (paddle.int64, paddle.int32)
         if len(shape) != 2 or 0 in shape or not whole or list(mask.shape) != shape:
             raise DataError(
@@ -277,7 +278,7 @@ class Bert(nn.Layer):
             for path, array in get_weights(self).items()
         }
         words = self._tokenizer
-        others = words.files(self.config.max_length, self._has_types) if words else {}
+        others = words.files(self.max_length, self._has_types) if words else {}
         published.write(folder, config, weights, others)
 
 

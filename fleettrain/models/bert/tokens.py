@@ -147,7 +147,7 @@ class Padded:
         return values * self._real.unsqueeze(2).astype(values.dtype)
 
     def at(self, values: Tensor, positions: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
-        places = paddle.ones_like(self._real).cumsum(1) - 1
+        places = (self._real * 0 + 1).cumsum(1) - 1
         chosen = positions.astype("float32").unsqueeze(2) == places.unsqueeze(1)
         output = head(paddle.matmul(chosen.astype(values.dtype), values))
         return output * (positions >= 0).unsqueeze(2).astype(output.dtype)

@@ -56,6 +56,13 @@ def test_pairs_are_cut_as_transformers_cuts_them_and_counted(family, tmp_path, c
     assert whole(long)["input_ids"].shape == (1, 40 if family == "bert" else 38)
 
 
+def test_texts_in_a_language_that_the_tokenizer_lacks_are_reported(words, capsys):
+    Texts({"text": ["the lemon"]}, tokenizer=words)
+    assert not capsys.readouterr().err
+    Texts({"text": ["το λεμόνι"]}, tokenizer=words)
+    assert "does not know 50% of the tokens" in capsys.readouterr().err
+
+
 def test_validation_keeps_the_numbers_of_training(words):
     train = Texts(tiny.tastes(3), label="taste", tokenizer=words)
     val = Texts({"text": ["a"], "taste": ["sweet"]}, label="taste", tokenizer=words)

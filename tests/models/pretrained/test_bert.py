@@ -14,7 +14,7 @@ from fleettrain.errors import CheckpointError, ConfigError, DataError
 from fleettrain.models import Bert
 from fleettrain.models.bert import model as bert
 from fleettrain.models.bert.tokens import Packed, Padded
-from tests import jobs, plain
+from tests import jobs, plain, simulated
 from tests.models.pretrained import tiny
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -127,17 +127,26 @@ def tune(folder, task, **options):
     return plain.weights(model), history[0]["val_loss"]
 
 
-def tune_all(folder):
-    return [tune(folder, task) for task in tiny.TASKS]
+def tune_all(folder, device="cpu"):
+    return [tune(folder, task, device=device) for task in tiny.TASKS]
 
 
-def test_ranks_accumulation_and_recomputation_give_the_same_weights(folder):
+def test_accumulation_and_recomputation_give_the_same_weights(folder):
+    options = {"accumulate": 2, "callbacks": [Recompute()]}
+    assert_as_in_one_process([[tune(folder, task, **options) for task in tiny.TASKS]], folder)
+
+
+def assert_as_in_one_process(runs, folder):
     expected = tune_all(folder)
-    others = [tune(folder, task, accumulate=2, callbacks=[Recompute()]) for task in tiny.TASKS]
-    for results in [others, *jobs.call(tune_all, 2, str(folder))]:
+    for results in runs:
         for (weights, loss), (their_weights, their_loss) in zip(results, expected, strict=True):
             assert_same(weights, their_weights)
             assert loss == pytest.approx(their_loss, abs=1e-5)
+
+
+def test_a_device_gives_the_same_weights(folder):
+    variables = simulated.variables() | {"FLAGS_use_stride_kernel": "0"}  # it cannot copy a view
+    assert_as_in_one_process(jobs.call(tune_all, [variables], str(folder), "sim:0"), folder)
 
 
 def test_a_static_graph_gives_the_same_weights(folder):
@@ -199,8 +208,7 @@ def test_an_export_takes_padded_rows_of_any_length(family, task, tmp_path):
         Trainer(Bert.from_pretrained(tiny.HERE / f"{family}-{task}")),
         tiny.inputs(family),
     )
-    trainer.predict({key: value[:, :2] for key, value in inputs.items()})
-    expected = trainer.predict(inputs)
+    trainer.predict({"input_ids": inputs["input_ids"][:, :2]})
     if family == "bert":
         onnxruntime = pytest.importorskip("onnxruntime")
         if paddle.__version__ < "3" and version("paddle2onnx") >= "2":
@@ -210,7 +218,7 @@ def test_an_export_takes_padded_rows_of_any_length(family, task, tmp_path):
     else:
         trainer.export(tmp_path / "model")
         found = paddle.jit.load(str(tmp_path / "model"))(*tensors(inputs).values()).numpy()
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(found, trainer.predict(inputs), atol=1e-5)
 
 
 def test_data_that_does_not_fit_the_model_is_refused(folder, tmp_path):

@@ -20,6 +20,7 @@ from fleettrain.errors import CheckpointError, ConfigError
 from fleettrain.models import Bert, ResNet50
 from tests import jobs, plain
 from tests.models.pretrained import tiny
+from tests.models.pretrained.test_bert import assert_as_in_one_process, tune_all
 
 
 def edited(folder, change, task="encode", **config):
@@ -161,17 +162,18 @@ def use_the_hub(table, output):
     runpy.run_path(str(jobs.ROOT / "examples/bert.py"), run_name="__main__")
     missing = fault("tiny/absent")
     constants.HF_HUB_OFFLINE = True
-    return missing, fault("tiny/absent"), Bert.from_pretrained("tiny/bert").task
+    return missing, fault("tiny/absent"), tune_all("tiny/bert")
 
 
-def test_the_ranks_of_the_example_download_once_and_the_cache_serves_offline(hub, tmp_path):
+def test_two_ranks_download_once_run_the_example_and_tune_offline_as_one_does(hub, tmp_path):
     (variables, downloads), table = hub, tmp_path / "tastes.tsv"
     rows = zip(*tiny.tastes(9).values(), strict=True)
     table.write_text("text\ttaste\n" + "".join(f"{text}\t{taste}\n" for text, taste in rows))
     ranks = [variables | own for own in jobs.rank_variables(2)]
-    for missing, offline, task in jobs.call(use_the_hub, ranks, str(table), str(tmp_path / "out")):
+    results = jobs.call(use_the_hub, ranks, str(table), str(tmp_path / "out"))
+    for missing, offline, _ in results:
         assert "Check the spelling" in missing and "hf download tiny/absent" in offline
-        assert task == "encode"
+    assert_as_in_one_process([tuned for *_, tuned in results], tmp_path / "served")
     assert sorted(downloads) == ["config.json", "model.safetensors", "vocab.txt"]
     assert Bert.from_pretrained(tmp_path / "out").classes == sorted(tiny.CLASSES)
 
@@ -214,5 +216,6 @@ def test_a_frozen_resnet_trains_only_its_new_head_until_it_is_thawed(tmp_path):
     model.eval()  # a model that is wholly in this mode is put in training mode by fit
     assert moved() == model.new_weights == ["fc.weight", "fc.bias"]
     assert type(trainer.optimizer) is paddle.optimizer.AdamW
+    assert model.lr == 4e-4  # 1% of the deviation of a convolution with 576 inputs
     model.freeze(False)
     assert {"conv1.weight", "bn1._mean", "fc.bias"} < set(moved())
