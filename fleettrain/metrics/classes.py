@@ -12,6 +12,8 @@ from fleettrain.core.loss.scores import Scores
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.metrics.base import BuiltIn, by_class
 
+_AT_ONCE = 1 << 17  # values
+
 
 class OfClasses(BuiltIn):
     """A metric that needs one value from the outputs for each class number, such as the highest."""
@@ -27,7 +29,7 @@ class OfClasses(BuiltIn):
         if output.size != label.size or self._is_one_hot(output, label, scores):
             output, label = by_class(output, label, scores.axis)
             label = label.astype(np.int64, copy=False)
-            values = self._reduce(output, label, scores)
+            values = self._in_pieces(output, label, scores)
             self.update_reduced(values, label, sample_weight, output.shape[-1], shown)
         else:
             self._count_each(output, label.reshape(output.shape), sample_weight, scores)
@@ -54,6 +56,16 @@ class OfClasses(BuiltIn):
         if (wrong := beyond[beyond != scores.ignore_index]).size:
             raise self._unfit(f"{self.name} needs class numbers below {classes}, but got", wrong[0])
         self._count(values, label, weights, classes, scores)
+
+    def _in_pieces(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> np.ndarray:
+        """`_reduce`, whose copies stay small. Even argmax copies an array that is read-only."""
+        if output.size <= _AT_ONCE or label.size == 1:
+            return self._reduce(output, label, scores)
+        if len(label) == 1:
+            return self._in_pieces(output[0], label[0], scores)[None]
+        step = max(1, _AT_ONCE * len(output) // output.size)
+        cuts = (slice(start, start + step) for start in range(0, len(label), step))
+        return np.concatenate([self._in_pieces(output[cut], label[cut], scores) for cut in cuts])
 
     def _reduce(self, output: np.ndarray, label: np.ndarray, scores: Scores) -> np.ndarray:
         """One value for each label, from an output with its classes last."""

@@ -11,7 +11,6 @@ from fleettrain.metrics.base import Ratio
 from fleettrain.metrics.classes import OfClasses, are_logits, counted, own_output
 
 _LEAST = float(np.finfo(np.float32).eps)  # of a probability, as in scikit-learn
-_AT_ONCE = 1 << 18  # values
 
 
 class LogLoss(OfClasses, Ratio):
@@ -84,10 +83,5 @@ class LogLoss(OfClasses, Ratio):
 
 
 def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    """Over the last axis, in pieces, as a language model's logits are too many to copy."""
-    rows, found = logits.reshape(-1, logits.shape[-1]), []
-    for start in range(0, len(rows), step := max(1, _AT_ONCE // logits.shape[-1])):
-        piece = rows[start : start + step]
-        most = piece.max(-1, keepdims=True)
-        found.append(np.log(np.exp(piece - most).sum(-1, dtype=float)) + most[:, 0])
-    return np.concatenate(found).reshape(logits.shape[:-1])
+    most = logits.max(-1, keepdims=True)
+    return np.log(np.exp(logits - most).sum(-1, dtype=float)) + most[..., 0]

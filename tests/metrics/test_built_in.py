@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,10 @@ from sklearn import metrics as reference
 
 from fleettrain import Callback, Trainer, metrics
 from fleettrain.callbacks import CSV, Checkpoint, EarlyStopping
+from fleettrain.core.loss import Loss, StepOutput
+from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
-from fleettrain.metrics import tracker
+from fleettrain.metrics import classes, tracker
 from tests import jobs, simulated
 from tests.callbacks import runs
 
@@ -65,6 +68,7 @@ def weights(request):
 @pytest.fixture(params=[tracker._LARGE, 0], ids=["small", "large"])
 def either_size(request, monkeypatch):
     monkeypatch.setattr(tracker, "_LARGE", request.param)
+    monkeypatch.setattr(classes, "_AT_ONCE", request.param or 13)
 
 
 def check_classes(shape, axis, weights, device="cpu"):
@@ -97,6 +101,20 @@ SHAPES = [((6,), -1), ((4, 6), -1), ((6, 3, 2), 1)]
 @pytest.mark.parametrize("shape, axis", SHAPES)
 def test_rows_tokens_and_class_maps(shape, axis, weights, either_size):
     check_classes(shape, axis, weights)
+
+
+def test_large_logits_are_not_copied_on_the_cpu(monkeypatch):
+    logits, label = np.zeros((8, 64, 4000), "float32"), np.zeros((8, 64), int)
+    outcome = StepOutput(None, paddle.to_tensor(logits), paddle.to_tensor(label))
+    counts = tracker.MetricTracker(["accuracy", "top5", "f1", "log_loss"], Group(), Loss(None))
+    stock = paddle.Tensor.numpy
+    monkeypatch.setattr(paddle.Tensor, "numpy", lambda t: stock(t) if t.ndim < 3 else 1 / 0)
+    tracemalloc.start()
+    counts.add(outcome, 8)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < logits.nbytes / 4
+    assert counts.values()["log_loss"] == pytest.approx(np.log(4000))
 
 
 def on_the_device():
