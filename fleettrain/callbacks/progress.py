@@ -52,7 +52,7 @@ class ProgressBar(Callback):
         self._began = self._shown = self._stepped = time.monotonic()
         self._rows = self._steps = 0
         self._title = f"epoch {state.epoch + 1}" + (f"/{state.epochs}" if state.epochs else "")
-        self._ended = False
+        self._ended, self._told = False, state.history[-1]["step"] if state.history else None
         if state.is_main and (bar := _kind_of_bar()):
             self._bar = bar(
                 desc=self._title,
@@ -86,22 +86,26 @@ class ProgressBar(Callback):
             say(f"{self._title} {_place(state)}: {text}")
 
     def on_results(self, state: State) -> None:
-        if state.is_main and not self._ended:
-            say(f"{self._title} {_place(state)}: {_format(state.metrics)}, {self._speed()}")
+        self._tell(state, "" if self._ended else f" {_place(state)}")
         pause = time.monotonic() - self._stepped  # validation is no part of the speed
         self._began, self._stepped = self._began + pause, self._stepped + pause
 
     def on_epoch_end(self, state: State) -> None:
         self._ended = True
         self._close()
-        if state.is_main:
-            say(f"{self._title}: {_format(state.metrics)}, {self._speed()}")
+        if self._told == state.step:  # else `on_results` follows, with what hooks have logged
+            self._tell(state, "")
 
     def on_fit_end(self, state: State) -> None:
         self._close()
 
     def on_exception(self, state: State) -> None:
         self._close()
+
+    def _tell(self, state: State, place: str) -> None:
+        self._told = state.step
+        if state.is_main:
+            say(f"{self._title}{place}: {_format(state.metrics)}, {self._speed()}")
 
     def _speed(self) -> str:
         return f"{self._rows / max(self._stepped - self._began, 1e-9):,.0f} rows/s"

@@ -34,6 +34,7 @@ class Loop:
     def fit(self) -> None:
         run, call, state, hooks = self.run, self.call, self.run.state, self.run.hooks
         state.epochs = None if call.epochs is None else call.first_epoch + call.epochs
+        run.compare_loggers()
         hooks.call("on_fit_start")
         while not state.stopping and (state.epochs is None or state.epoch < state.epochs):
             run.results = None

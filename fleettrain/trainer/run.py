@@ -54,6 +54,7 @@ class Run:
         self.tracker = self.new_tracker()  # of this epoch's training
         self.results: dict[str, Any] | None = None  # while hooks are told of them
         self.log_to: Callable[[str, Any], None] | None = None  # in place of the tracker
+        self._logs_together = False
         self.requested: set[str] = set()  # on this rank, since the last boundary
         self.snapshots: Snapshots | None = None  # during `fit`
 
@@ -157,9 +158,15 @@ class Run:
         elif self.state.training:
             self.tracker.scalars.log(name, value)
 
+    def compare_loggers(self) -> None:
+        """On every rank. Loggers may meet only if all ranks have them, and step together."""
+        own = [each.every_steps for each in self.callbacks if isinstance(each, Logger)]
+        alike = all(other == own for other in self.state.group.gather(own))
+        self._logs_together = alike and self.engine.in_lockstep
+
     def latest_scalars(self) -> dict[str, tuple[int, float]]:
         own, group = self.tracker.scalars.state(), self.state.group
-        shared = self.engine.in_lockstep and group.count(bool(own))[0]
+        shared = self._logs_together and group.count(bool(own))[0]
         return Scalars.of(group.gather(own) if shared else [own]).latest()
 
     def say(self, message: str) -> None:

@@ -76,6 +76,7 @@ def on_any_number_of_ranks(folder):
         assert log.points["train/rare"] == [(1, 1), (4, 4)]
         assert log.points["train/first"][1] == (2, pytest.approx(X[8:16, 0].mean()))
         assert log.points["epoch/error"] == [(3, 0), (6, 1)]
+    assert fit(*[log] * bool(log.points)) == history  # a logger on the main rank alone
     with contextlib.suppress(runs.Crashed):
         fit(Checkpoint(folder, 1), runs.At(5))
     assert fit(Checkpoint(folder, 1)) == [pytest.approx(entry, rel=1e-12) for entry in history]

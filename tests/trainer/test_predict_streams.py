@@ -12,8 +12,10 @@ import pytest
 
 from fleettrain import Trainer
 from fleettrain.callbacks import EMA
+from fleettrain.data import Tabular
 from fleettrain.data.adapters.arrays import Arrays
 from fleettrain.errors import ConfigError, DataError
+from fleettrain.models import DeepFM
 from tests import plain
 from tests.callbacks import runs
 from tests.trainer.test_predict import IDS, OUTPUTS, Gives, X, numbers, plainly
@@ -139,3 +141,28 @@ def test_predict_needs_little_more_memory_than_its_result(kind):
     tracemalloc.stop()
     assert result.shape == (2000, 2000) and result.all()
     assert peak < 1.3 * result.nbytes
+
+
+def test_a_table_model_scores_its_file_under_the_files_ids(tmp_path):
+    lines = [f"{2**63 + n},{n % 2},{n},u{n % 3}" for n in range(12)]
+    (tmp_path / "day.csv").write_text("\n".join(["id,click,price,user", *lines]))
+    columns = {"label": "click", "numeric": ["price"], "categorical": ["user"]}
+    day = Tabular(tmp_path / "day.csv", **columns, keep=["id", "user"])
+    trainer = Trainer(DeepFM(day.num_slots, day.num_dense), metrics=["gauc:user"])
+    assert 0 <= trainer.fit(day, day)[0]["val_gauc"] <= 1
+    trainer.predict(day, 5, to=tmp_path / "out.parquet")
+    written, scores = pq.read_table(tmp_path / "out.parquet").to_pydict(), trainer.predict(day, 5)
+    assert list(written) == ["id", "user", "prediction"]
+    assert written["id"] == [str(2**63 + n) for n in range(12)]
+    assert written["prediction"] == scores.ravel().tolist()
+    np.testing.assert_array_equal(np.concatenate(list(trainer.predict_batches(day, 5))), scores)
+
+
+def test_a_predict_step_has_its_ids_carried(tmp_path):
+    class Generates(Gives):
+        def predict_step(self, batch):
+            return {"id": batch["id"], "text": [f"r{n}" for n in numbers(batch["x"])]}
+
+    Trainer(Generates(None)).predict({"x": X, "id": np.arange(12)}, 5, to=tmp_path / "out.parquet")
+    written = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert written == {"id": list(range(12)), "text": [f"r{n}" for n in range(12)]}
