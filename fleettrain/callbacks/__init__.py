@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fleettrain.callbacks.loggers.mlflow import MLflow as MLflow
     from fleettrain.callbacks.loggers.tensorboard import TensorBoard as TensorBoard
     from fleettrain.callbacks.loggers.visualdl import VisualDL as VisualDL
+    from fleettrain.callbacks.mixup import MixUp as MixUp
     from fleettrain.callbacks.plugins import make_callback as make_callback
     from fleettrain.callbacks.profiler import Profiler as Profiler
     from fleettrain.callbacks.progress import ProgressBar as ProgressBar
@@ -30,6 +31,7 @@ _MODULES = {
     "EarlyStopping": "early_stopping",
     "Logger": "loggers.base",
     "MLflow": "loggers.mlflow",
+    "MixUp": "mixup",
     "Profiler": "profiler",
     "ProgressBar": "progress",
     "Recompute": "recompute",

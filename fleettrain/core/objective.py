@@ -15,6 +15,7 @@ from fleettrain.core.gathering import IN_A_GRAPH, MicroBatch, gathered
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.across_ranks import across_ranks, as_mean
 from fleettrain.core.loss.arguments import parameters
+from fleettrain.core.loss.mixed import Mixed, mixed_loss
 from fleettrain.core.loss.several import SumOfLosses
 from fleettrain.core.own_loss import OwnLoss
 from fleettrain.core.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
@@ -180,7 +181,10 @@ class Objective(paddle.nn.Layer):
         label = roles.label(batch)
         if self._labels_in_order and roles.named:
             label = tuple(label.values())
-        return self.loss(output, label, batch[WEIGHT_KEY] if roles.weighted else None)
+        weights = batch[WEIGHT_KEY] if roles.weighted else None
+        if type(label) is Mixed:
+            return mixed_loss(self.loss, output, label, weights)
+        return self.loss(output, label, weights)
 
     def _step(self, batch: Any, turn: int | None) -> StepOutput:
         index = {} if turn is None else {TURN: turn}

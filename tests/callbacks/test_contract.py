@@ -56,7 +56,7 @@ def ranks(request, tmp_path_factory):
     return [exercise_all(folder)] if request.param == 1 else jobs.call(exercise_all, 2, folder)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "MixUp"])
 def test_training_is_unchanged(ranks, name):
     for results in ranks:
         np.testing.assert_equal(results[name]["whole"]["weights"], ranks[0]["plain"]["weights"])

@@ -7,6 +7,7 @@ from sklearn import metrics as reference
 from fleettrain import Trainer
 from fleettrain.callbacks import Checkpoint
 from tests import jobs, plain
+from tests.callbacks import test_mixup
 from tests.callbacks.runs import At, Crashed
 from tests.core import losses
 from tests.metrics import test_built_in, test_scalars
@@ -30,6 +31,7 @@ def scenarios(folder):
             results["crashed"] = True
     test_scalars.on_any_number_of_ranks(f"{folder}-scalars")
     test_built_in.on_any_number_of_ranks(f"{folder}-built-in")
+    results["mixed"] = test_mixup.trained(weighted=True)
     return results
 
 
@@ -42,6 +44,7 @@ def test_any_number_of_ranks_gives_one_big_batch(ranks, tmp_path):
         for name in NAMES:
             losses.assert_same(results[name], losses.expected(name))
         losses.assert_same(results["one batch"], losses.expected("summed"))
+        plain.assert_close(results["mixed"], test_mixup.trained(weighted=True))
         (entry,) = results["history"]
         assert results["crashed"]
         assert entry["f1"] == pytest.approx(reference.f1_score(Y, guess, average="macro"))
