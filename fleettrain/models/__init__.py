@@ -6,22 +6,30 @@ from fleettrain.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from fleettrain.models.bert.model import Bert as Bert
+    from fleettrain.models.ctr import DCN as DCN
     from fleettrain.models.ctr import DeepFM as DeepFM
     from fleettrain.models.ctr import MultiSlotCTR as MultiSlotCTR
     from fleettrain.models.ctr import WideDeep as WideDeep
+    from fleettrain.models.din import DIN as DIN
     from fleettrain.models.embedding import SparseEmbedding as SparseEmbedding
+    from fleettrain.models.mmoe import MMoE as MMoE
     from fleettrain.models.slots import SlotEmbedding as SlotEmbedding
+    from fleettrain.models.two_tower import TwoTower as TwoTower
     from fleettrain.models.vision import VGG16 as VGG16
     from fleettrain.models.vision import ResNet50 as ResNet50
     from fleettrain.models.word2vec import Word2Vec as Word2Vec
 
 _MODULES = {
     "Bert": "bert.model",
+    "DCN": "ctr",
+    "DIN": "din",
     "DeepFM": "ctr",
+    "MMoE": "mmoe",
     "MultiSlotCTR": "ctr",
     "ResNet50": "vision",
     "SlotEmbedding": "slots",
     "SparseEmbedding": "embedding",
+    "TwoTower": "two_tower",
     "VGG16": "vision",
     "WideDeep": "ctr",
     "Word2Vec": "word2vec",
