@@ -109,6 +109,7 @@ class Export:
             paths = [str(files.fetch(self.manifest, suffix, Path(scratch))) for suffix in suffixes]
             config = inference.Config(*[*paths, ""][:2])
             config.disable_glog_info()
+            config.disable_mkldnn()  # its fusions go wrong on int64, which ids are
             return inference.create_predictor(config)
 
 

@@ -69,5 +69,5 @@ def _with_new_tables(model: nn.Layer, added: list[str], parts: Iterator[Any]) ->
     new = [n for n, layer in layers if isinstance(layer, TableLayer) and f"{n}.handle" in added]
     if not new:
         return parts
-    first = next(parts, {"tables": {}})
+    first: Any = next(parts, {"tables": {}})
     return itertools.chain([{**first, "tables": {**first["tables"], **dict.fromkeys(new)}}], parts)
