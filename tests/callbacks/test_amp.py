@@ -14,6 +14,7 @@ from fleettrain.core.weights import get_weights
 from fleettrain.errors import ConfigError, NonFiniteError
 from tests import jobs, simulated
 from tests.callbacks import runs
+from tests.steps import cases
 
 # The simulated device has no 16-bit kernels for these.
 NO_KERNEL = ["matmul_v2", "elementwise_add", "tanh"]
@@ -62,6 +63,40 @@ def failure(*callbacks, **options):
     return str(error.value)
 
 
+class HalvedGAN(cases.GAN):
+    def __init__(self):
+        super().__init__()
+        self.critic = nn.Sequential(Halved(), nn.Linear(8, 1))
+
+
+class SecondTurnOverflows(Callback):
+    def on_gradients(self, state):
+        if (state.step, state.optimizer_index) == (1, 1):
+            state.gradients()[0].scale_(float("inf"))
+
+
+def in_turns(*callbacks):
+    model = HalvedGAN()
+    optimizers = model.make_optimizer()
+    result = cases.fit(model, (cases.X, cases.Z), 6, optimizers, callbacks=callbacks, device="sim")
+    updates = [optimizer._learning_rate.last_epoch for optimizer in optimizers]
+    return {**result, "updates": updates, "types": sorted(model.critic[0].types)}
+
+
+def turns_on_the_device(folder):
+    def overflowing(*more):
+        return in_turns(SecondTurnOverflows(), amp(init_scale=64), *more)
+
+    with contextlib.suppress(cases.Crashed):
+        overflowing(Checkpoint(folder, every_steps=2), cases.Crash())
+    return {
+        "plain": {"weights": cases.loop_in_turns(HalvedGAN(), (cases.X, cases.Z))},
+        "amp": in_turns(amp(init_scale=64)),
+        "overflowing": overflowing(),
+        "resumed": overflowing(Checkpoint(folder)),
+    }
+
+
 def on_the_device(folder):
     class Poison(Callback):
         def on_gradients(self, state):
@@ -78,6 +113,7 @@ def on_the_device(folder):
         "clipped": [train(clip=clip), train(amp(), clip=clip)],
         "overflowing": train(wild(), scales := Scales(), epochs=4),
         "scales": scales.steps,
+        "turns": turns_on_the_device(f"{folder}-turns"),
         "others": train(amp("O2"), Recompute(Halved), EMA(), Profiler()),
         "evaluation": train(amp(evaluation=True)),
         "bad data": failure(amp(), x=runs.X * np.nan),
@@ -117,6 +153,14 @@ def test_evaluation_casts_on_request(device):
 
 def test_gradients_are_unscaled_before_they_are_clipped(device):
     assert distance(*device["clipped"]) < 1e-3 < distance(device["clipped"][0], device["plain"])
+
+
+def test_optimizers_in_turns_stay_near_a_plain_loop_and_overflow_alone(device):
+    turns = device["turns"]
+    assert (True, "paddle.float16") in turns["amp"]["types"]
+    assert 0 < distance(turns["amp"], turns["plain"]) < 1e-3
+    assert (turns["amp"]["updates"], turns["overflowing"]["updates"]) == ([5, 5], [5, 4])
+    np.testing.assert_equal(turns["resumed"], turns["overflowing"])
 
 
 def test_an_overflow_skips_the_update_and_halves_the_scale(device):

@@ -26,7 +26,7 @@ class Crashed(Exception):
 
 class Crash(Callback):
     def on_step_end(self, state):
-        if state.step == 4:
+        if state.step == 3:
             raise Crashed
 
 
@@ -34,10 +34,10 @@ def trainer(model, optimizers=None, **options):
     return Trainer(model, optimizers, progress=False, **options)
 
 
-def fit(model, data, rows=6, optimizers=None, **options):
-    """Two epochs in order, as plain values."""
+def fit(model, data, rows=6, optimizers=None, epochs=1, **options):
+    """Train on `data` in order, and validate on it."""
     history = trainer(model, optimizers, **options).fit(
-        data, data, epochs=2, global_batch_size=rows, shuffle=False
+        data, data, epochs=epochs, global_batch_size=rows, shuffle=False
     )
     return {"weights": plain.weights(model), "history": history}
 
@@ -81,7 +81,7 @@ class Shared(GAN):
 
 def loop_in_turns(model, data, rows=6):
     optimizers = model.make_optimizer()
-    for batch in [*batches(data, rows)] * 2:
+    for batch in batches(data, rows):
         for index, optimizer in enumerate(optimizers):
             model.clear_gradients()
             if (result := model.training_step(batch, index)) is not None:
@@ -117,7 +117,7 @@ class ClicksInTurns(Clicks):
 
 
 def loop(model, data, loss, optimizers, rows=6):
-    for batch in [*batches(data, rows)] * 2:
+    for batch in batches(data, rows):
         loss(model, batch).backward()
         for optimizer in optimizers:
             optimizer.step()

@@ -1,7 +1,5 @@
 """Several optimizers, in one process."""
 
-import contextlib
-
 import numpy as np
 import paddle
 import pytest
@@ -84,11 +82,6 @@ def test_hooks_see_one_turn_at_a_time_and_a_failure_thaws_the_model():
     assert not any(parameter.stop_gradient for parameter in model.parameters())
 
 
-def crashed(folder, model):
-    with contextlib.suppress(cases.Crashed):
-        cases.fit(model, (X, Z), callbacks=[Checkpoint(folder, every_steps=3), cases.Crash()])
-
-
 def test_a_resume_takes_up_the_one_rate_that_changed(tmp_path, capsys):
     model = GAN()
     callbacks = [Checkpoint(tmp_path)]
@@ -127,7 +120,7 @@ def test_optimizers_that_share_a_loss_and_a_scheduler():
     rate = paddle.optimizer.lr.ExponentialDecay(0.1, 0.99)
     optimizers = [plain.momentum(layer, rate) for layer in model.children()]
     cases.fit(model, (IDS, Y), optimizers=optimizers)
-    assert rate.last_epoch == 10
+    assert rate.last_epoch == 5
 
 
 def test_a_table_takes_its_turn():
@@ -154,7 +147,7 @@ def test_what_is_refused():
     refused("LBFGS", model, [first, paddle.optimizer.LBFGS(parameters=model.head.parameters())])
     refused("Static builds one graph", model, strategy=Static())
     late = plain.momentum(model.head, paddle.optimizer.lr.CosineAnnealingDecay(0.1, T_max=2))
-    refused("written for epochs", model, [first, late])
+    refused("written for epochs", model, [first, late], epochs=2)
     refused("steps an optimizer .* by itself", own := ByItself(sparse=False))
     plain.assert_close(plain.weights(own), plain.weights(model), 0)
     trainer = cases.trainer(model, [first, second])

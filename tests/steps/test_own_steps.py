@@ -10,6 +10,7 @@ from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
 
+from examples import seq2seq
 from fleettrain import Callback, Trainer
 from fleettrain.core.loss.step_output import read_result
 from fleettrain.errors import ConfigError, DataError
@@ -141,6 +142,16 @@ def test_validation_and_prediction_steps(tmp_path):
     assert last["val_same"] == pytest.approx((found == Y).mean())
     np.testing.assert_array_equal(trainer.predict(DATA), found)
     np.testing.assert_array_equal(trainer.predict(X, batch_size=53), found)
+
+
+def test_the_seq2seq_example_is_validated_by_what_it_generates():
+    trainer, history = seq2seq.train(epochs=2, rows=96, held_out=4)
+    assert history[1]["val_loss"] < history[0]["val_loss"]
+    assert history[1]["val_exact_match"] == 0
+    data = seq2seq.dates(4)
+    texts = trainer.predict({"source": data["source"]})
+    data["target"][:3] = seq2seq.encode(texts[:3], seq2seq.TARGET)
+    assert trainer.evaluate(data)["exact_match"] == 0.75
 
 
 def test_a_validation_step_has_a_loss_of_its_own_kind():

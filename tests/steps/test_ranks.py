@@ -9,6 +9,7 @@ import pytest
 from paddle import nn
 from paddle.nn import functional as F
 
+from examples import contrastive, gan
 from fleettrain import Callback, all_gather
 from fleettrain.callbacks import Checkpoint, Recompute
 from fleettrain.errors import ConfigError
@@ -32,7 +33,7 @@ class Rolled(Callback):
 
 def resumed(make, data, folder, **options):
     with contextlib.suppress(cases.Crashed):
-        callbacks = [Checkpoint(folder, every_steps=3), cases.Crash()]
+        callbacks = [Checkpoint(folder, every_steps=2), cases.Crash()]
         cases.fit(make(), data, 5, callbacks=callbacks, **options)
     return cases.fit(make(), data, 5, callbacks=[Checkpoint(folder)], **options)
 
@@ -73,6 +74,11 @@ def generates():
     return {**result, "weights": {**result["weights"], "predicted": predicted}}
 
 
+def example(module):
+    trainer, history = module.train(max_steps=3, held_out=41)
+    return {"weights": plain.weights(trainer.model), "history": history}
+
+
 SHARDED = DataParallel(shard_optimizer=True)
 CLICKS, NOISE = (IDS[:11], Y[:11]), (X[:11], Z[:11])
 SAME = {
@@ -91,6 +97,8 @@ SAME = {
     "table in turns": lambda: cases.fit(cases.ClicksInTurns(hashed=True), CLICKS, 5),
     "own loss": lambda: cases.fit(TakesLabels("tuple"), (X[:7], Y[:7])),
     "own steps": generates,
+    "examples/gan.py": lambda: example(gan),
+    "examples/contrastive.py": lambda: example(contrastive),
 }
 RESUMED = {
     "turns": (cases.Shared, NOISE, {}),
