@@ -82,7 +82,7 @@ class Objective(paddle.nn.Layer):
         self.model = model
         self.has_step = has_method(model, "training_step")
         self.has_validation_step = has_method(model, "validation_step")
-        has_method(model, "predict_step")
+        has_method(model, "predict_step")  # for its check of the arguments
         if self.has_step and loss is not None:
             raise ConfigError("the model's training_step computes the loss, so leave out loss=")
         if isinstance(loss, Sequence) and not isinstance(loss, str):
@@ -90,7 +90,8 @@ class Objective(paddle.nn.Layer):
         own = getattr(model, "loss", None)
         function = loss if loss is not None else own if callable(own) else None
         self.loss_function = function  # a layer's parameters and mode follow the model's
-        self.loss = self.validation_loss = Loss(function, "training_step" * self.has_step or None)
+        step = "training_step" if self.has_step else None
+        self.loss = self.validation_loss = Loss(function, step)
         if self.has_validation_step:
             self.validation_loss, self.loss.optional_output = Loss(None, "validation_step"), True
         takes_turns = self.has_step and TURN in parameters(model.training_step)
@@ -148,6 +149,10 @@ class Objective(paddle.nn.Layer):
         if self.turns is None or self.has_validation_step:
             return [outcome(None)]
         return self.turns.evaluated([*map(outcome, range(len(self.turns.losses)))], rows)
+
+    def describe_loss(self) -> str:
+        """A few words for the summary."""
+        return "from forward, or else " * self._own_loss.is_open + self.loss.describe()
 
     def loss_of(self, turn: int | None) -> Loss:
         """The training loss in an optimizer's `turn`. That is None if one loss serves all."""

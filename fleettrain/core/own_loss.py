@@ -34,6 +34,12 @@ class OwnLoss:
         self.possible = {True, False} if loss.is_default else set()
         self._is_plain = False
 
+    @property
+    def is_open(self) -> bool:
+        """Whether `forward` takes labels, and has yet to show whether it returns a loss."""
+        takes_labels = any(name in self._forward.names for name in _NAMES)
+        return takes_labels and self._loss.is_default and bool(self.possible)
+
     def __call__(
         self,
         run: Callable[[dict[str, Any], bool], Any],

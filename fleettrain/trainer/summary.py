@@ -16,7 +16,7 @@ def summary(run: Run) -> list[str]:
     metrics = ", ".join(run.tracker.names[1:]) or "none"
     return [
         f"{run.engine.describe()}, rank {state.rank} of {state.world_size}, on {device}",
-        f"{settings['model']}, loss {run.objective.loss.describe()}, metrics {metrics}, "
+        f"{settings['model']}, loss {run.objective.describe_loss()}, metrics {metrics}, "
         f"{optimizers}, {rows} a step",
         *_left_as_they_are(run),
     ]

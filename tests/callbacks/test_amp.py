@@ -91,6 +91,7 @@ def turns_on_the_device(folder):
         overflowing(Checkpoint(folder, every_steps=2), cases.Crash())
     return {
         "plain": {"weights": cases.loop_in_turns(HalvedGAN(), (cases.X, cases.Z))},
+        "float32": in_turns(),
         "amp": in_turns(amp(init_scale=64)),
         "overflowing": overflowing(),
         "resumed": overflowing(Checkpoint(folder)),
@@ -158,7 +159,8 @@ def test_gradients_are_unscaled_before_they_are_clipped(device):
 def test_optimizers_in_turns_stay_near_a_plain_loop_and_overflow_alone(device):
     turns = device["turns"]
     assert (True, "paddle.float16") in turns["amp"]["types"]
-    assert 0 < distance(turns["amp"], turns["plain"]) < 1e-3
+    assert distance(turns["float32"], turns["plain"]) < 1e-5
+    assert 0 < distance(turns["amp"], turns["plain"]) < 5e-3  # Adam magnifies the rounding
     assert (turns["amp"]["updates"], turns["overflowing"]["updates"]) == ([5, 5], [5, 4])
     np.testing.assert_equal(turns["resumed"], turns["overflowing"])
 
