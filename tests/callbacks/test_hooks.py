@@ -30,7 +30,8 @@ def test_the_order_of_the_hooks():
     boundary = ["around_communication", "on_boundary"]
     assert calls == [
         *("around_fit", "on_restore", "on_fit_start", "on_epoch_start", "around_data", *boundary),
-        *("on_step_start", "around_forward", "on_backward_start", "around_backward"),
+        *("on_step_start", "on_batch", "around_communication"),
+        *("around_forward", "on_backward_start", "around_backward"),
         *("on_gradients", "around_update", "on_step_end", "around_data", *boundary),
         *("around_eval", "around_forward", "on_eval_end", "on_epoch_end", "on_results"),
         *(*boundary, "on_fit_end"),
