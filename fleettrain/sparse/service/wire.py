@@ -60,7 +60,7 @@ def decode(message: bytes) -> Any:
         if "$array" not in node:
             return node
         dtype, shape = node["$array"]
-        if len(shape) > 2 or not all([type(size) is int and size >= 0 for size in shape]):
+        if len(shape) > 2 or not all(type(size) is int and size >= 0 for size in shape):
             raise ValueError("an array has an impossible shape")
         start = end + -end % _ALIGNMENT
         array = np.frombuffer(message, _DTYPES[dtype], math.prod(shape), start)

@@ -44,6 +44,6 @@ class Column:
             self._memory.resize(size + (-size % _HUGE_PAGE if size > _HUGE_PAGE else 0))
             with suppress(OSError):  # a kernel may be built without huge pages
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
-        flat = np.frombuffer(self._memory, self.dtype, rows * self.width)
+        flat: np.ndarray = np.frombuffer(self._memory, self.dtype, rows * self.width)
         self._last = flat.reshape(rows, self.width)
         return self._last
