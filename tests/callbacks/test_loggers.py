@@ -108,6 +108,17 @@ def test_mlflow_has_the_parameters_and_the_outcome(tmp_path, store, monkeypatch)
     assert (run.data.params["optimizer"], run.data.params["api_key"]) == ("Adam", "<hidden>")
 
 
+def test_mlflow_logs_to_the_scripts_own_run(tmp_path, store, monkeypatch):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    with mlflow.start_run() as own:
+        (entry,) = runs.run(MLflow(), epochs=1)["history"]
+        run = mlflow.get_run(own.info.run_id)
+    assert (run.info.status, run.data.metrics["epoch/loss"]) == ("RUNNING", entry["loss"])
+
+
 def test_csv_is_the_history_with_late_columns_and_harmless_text(tmp_path):
     class Notes(Callback):
         def on_epoch_end(self, state):

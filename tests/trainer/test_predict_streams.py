@@ -12,12 +12,13 @@ import pytest
 
 from fleettrain import Trainer
 from fleettrain.callbacks import EMA
-from fleettrain.data import Tabular
+from fleettrain.data import ImageFolder, Tabular
 from fleettrain.data.adapters.arrays import Arrays
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.models import DeepFM
 from tests import plain
 from tests.callbacks import runs
+from tests.data.images import pictures
 from tests.trainer.test_predict import IDS, OUTPUTS, Gives, X, numbers, plainly
 
 
@@ -166,3 +167,12 @@ def test_a_predict_step_has_its_ids_carried(tmp_path):
     Trainer(Generates(None)).predict({"x": X, "id": np.arange(12)}, 5, to=tmp_path / "out.parquet")
     written = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert written == {"id": list(range(12)), "text": [f"r{n}" for n in range(12)]}
+
+
+def test_pictures_are_written_with_their_paths(tmp_path):
+    for name in ("cat/1.jpg", "dog/2.jpg", "dog/3.jpg"):
+        pictures.save(tmp_path / "pets" / name)
+    model = Gives(lambda x: x.flatten(1)[:, :2])
+    Trainer(model).predict(ImageFolder(tmp_path / "pets"), 2, to=tmp_path / "out.parquet")
+    paths = pq.read_table(tmp_path / "out.parquet")["path"].to_pylist()
+    assert [path[-9:] for path in paths] == ["cat/1.jpg", "dog/2.jpg", "dog/3.jpg"]
