@@ -33,7 +33,7 @@ class Files:
         # Options stay at the end, as in hdfs://host/serving/ctr?replication=2.
         start, *options = location.partition("?") if "://" in location else [location]
         parent, name = posixpath.split(start)
-        if parent.endswith(":"):  # nothing but a bucket or a host
+        if options and parent.endswith(":"):  # nothing but a bucket or a host
             parent, name = start, ""
         self.folder, self.name = Folder((parent or ".") + "".join(options)), name or "model"
         self.stem = self.name.removesuffix(".onnx")
@@ -108,8 +108,10 @@ class Files:
     def scratch(self) -> Iterator[Path]:
         """A local folder for the new files. An earlier export stays until they are whole."""
         try:
-            self.check_free(verify=False)  # before the slow part
             beside = str(self.folder) if self.is_local else None
+            if beside and os.path.isfile(beside):
+                raise NotADirectoryError(f"{beside} is a file. Choose another folder")
+            self.check_free(verify=False)  # before the slow part
             if beside:
                 os.makedirs(beside, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as scratch:
