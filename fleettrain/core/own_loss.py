@@ -55,6 +55,8 @@ class OwnLoss:
             self.possible = set() if loss.is_default else self.possible
             return None
         label, weights = roles.label(batch), batch[WEIGHT_KEY] if roles.weighted else None
+        if len(labels) > 1:  # the outputs follow the order of the arguments
+            label = tuple(batch[name] for name in self._forward.names if name in roles.labels)
         is_first = loss.is_default
 
         def step(_: Any, compiled: bool = False) -> dict[str, Any]:

@@ -169,3 +169,13 @@ def test_a_step_may_optimize_a_tensor_that_is_not_the_models():
     np.testing.assert_allclose(
         found["weights"]["table.weight"], expected["weights"]["table.weight"], atol=1e-6
     )
+
+
+def test_load_takes_the_state_of_each_optimizer(tmp_path):
+    first = cases.trainer(whole := Clicks(sparse=False), callbacks=[Checkpoint(tmp_path)])
+    first.fit((IDS, Y))
+    second = cases.trainer(loaded := Clicks(sparse=False))
+    second.load(tmp_path, optimizer=True)
+    for trainer in first, second:
+        trainer.fit((IDS, Y), shuffle=False)
+    plain.assert_close(plain.weights(loaded), plain.weights(whole), 0)

@@ -267,3 +267,22 @@ def test_a_callback_replaces_each_micro_batch_in_training(strategy):
 def test_a_replaced_batch_keeps_its_rows():
     with pytest.raises(ConfigError, match="sample_weight of 0"):
         fit(Net(), callbacks=[Replace(lambda batch: [field[:3] for field in batch])])
+
+
+def test_its_own_loss_over_padded_tokens_and_over_labels_by_key():
+    class Spans(Net):
+        def forward(self, x, start=None, end=None):
+            first, last = self.net(x), self.net(-x)
+            if start is None:
+                return first, last
+            return (F.cross_entropy(first, start) + F.cross_entropy(last, end)) / 2, first, last
+
+    padded = np.where(X[:, 4] > 0.5, -100, Y)
+    data = {"x": X, "start": padded, "end": padded}
+    options = {"labels": ["start", "end"], "metrics": ["accuracy"]}
+    trainer, last = fit(model := Spans(), data, data, 8, accumulate=2, **options)
+    same = Spans()
+    fit(same, data, **options)
+    plain.assert_close(plain.weights(model), plain.weights(same))
+    right = [(each.argmax(1) == Y)[padded >= 0].mean() for each in trainer.predict(data)]
+    assert [last["val_accuracy_0"], last["val_accuracy_1"]] == pytest.approx(right)

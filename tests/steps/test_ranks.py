@@ -1,6 +1,7 @@
 """Own steps, several optimizers and `all_gather` give on ranks what they give in one process."""
 
 import contextlib
+import functools
 import os
 
 import numpy as np
@@ -206,3 +207,15 @@ def test_a_compiled_model_has_a_loss_that_gathers():
 
     found = cases.fit(plain.mlp(), (X[:6], Y[:6]), loss=loss, compile=True)
     plain.assert_close(found["weights"], cases.fit(plain.mlp(), (X[:6], Y[:6]))["weights"])
+
+
+def test_sample_weights_weigh_a_loss_over_own_rows():
+    def loss(output, label, gather):
+        return F.cross_entropy(output - gather(output).mean(0), label)
+
+    data = {"x": X[:6], "y": Y[:6], "sample_weight": abs(Z[:6, 0])}
+    found, expected = (
+        cases.fit(plain.mlp(), data, loss=functools.partial(loss, gather=gather))
+        for gather in (all_gather, cases.alone)
+    )
+    assert_same(found, expected)
