@@ -27,7 +27,7 @@ if importlib.util.find_spec("paddle") is None:
 
 if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback
-    from fleettrain.compat.ftrl import FTRL
+    from fleettrain.compat.optimizers.ftrl import FTRL
     from fleettrain.config.options import parse_train_configs
     from fleettrain.core.gathering import all_gather
     from fleettrain.core.state import State
@@ -38,7 +38,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "Callback": "callbacks.base",
-        "FTRL": "compat.ftrl",
+        "FTRL": "compat.optimizers.ftrl",
         "State": "core.state",
         "Trainer": "trainer.trainer",
         "Validation": "trainer.validation",

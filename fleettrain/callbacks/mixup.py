@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 
 from fleettrain.callbacks.base import Callback
+from fleettrain.core.batch.roles import LABEL_KEYS, WEIGHT_KEY, as_dict
 from fleettrain.core.gathering import all_gather
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.mixed import Mixed
 from fleettrain.core.loss.step_output import describe
-from fleettrain.core.roles import LABEL_KEYS, WEIGHT_KEY, as_dict
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 

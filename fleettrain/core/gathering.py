@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, overload
 import paddle
 from paddle.autograd import PyLayer
 
-from fleettrain.core.seen import type_name
+from fleettrain.core.batch.seen import type_name
 from fleettrain.distributed.collective import joined_group
 from fleettrain.distributed.environment import detect_role
 from fleettrain.distributed.group import Group

@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.jit import working_super
-from fleettrain.compat.optimizer import before_updates
+from fleettrain.compat.optimizers.state import before_updates
 from fleettrain.compat.tensors import for_executor, gradients_kept
-from fleettrain.core.batch import Fields
+from fleettrain.core.batch.fields import Fields
+from fleettrain.core.batch.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
 from fleettrain.core.gathering import IN_A_GRAPH, MicroBatch, gathered
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.across_ranks import across_ranks, as_mean
@@ -18,7 +19,6 @@ from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.mixed import Mixed, mixed_loss
 from fleettrain.core.loss.several import SumOfLosses
 from fleettrain.core.own_loss import OwnLoss
-from fleettrain.core.roles import WEIGHT_KEY, Roles, WholeBatch, as_dict
 from fleettrain.core.steps import TURN, has_method, own_copy, refuse_own_update, weights_of
 from fleettrain.core.turns import Turns
 from fleettrain.distributed.group import Group

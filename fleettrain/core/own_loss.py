@@ -11,10 +11,10 @@ import paddle
 
 from fleettrain.compat.operations import TENSORS
 from fleettrain.compat.tensors import assign, to_numpy
-from fleettrain.core.forward import Forward
+from fleettrain.core.batch.forward import Forward
+from fleettrain.core.batch.roles import WEIGHT_KEY, Roles
 from fleettrain.core.loss import Loss, StepOutput, describe
 from fleettrain.core.loss.step_output import is_scalar
-from fleettrain.core.roles import WEIGHT_KEY, Roles
 from fleettrain.core.weights import running_statistics
 from fleettrain.errors import ConfigError
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import paddle
 
-from fleettrain.core.roles import Roles
+from fleettrain.core.batch.roles import Roles
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.role import Role
 from fleettrain.errors import CheckpointError, ConfigError

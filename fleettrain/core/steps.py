@@ -8,9 +8,9 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizers.state import parameters_of
+from fleettrain.core.batch.roles import WEIGHT_KEY
 from fleettrain.core.loss.arguments import parameters
-from fleettrain.core.roles import WEIGHT_KEY
 from fleettrain.errors import ConfigError
 
 TURN = "optimizer_index"

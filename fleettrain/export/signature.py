@@ -5,8 +5,8 @@ from typing import Any
 
 from paddle.static import InputSpec
 
-from fleettrain.core.batch import Fields
-from fleettrain.core.roles import Roles, is_numeric
+from fleettrain.core.batch.fields import Fields
+from fleettrain.core.batch.roles import Roles, is_numeric
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree

@@ -10,9 +10,9 @@ import paddle
 
 from fleettrain.compat import jit
 from fleettrain.compat.tensors import view
+from fleettrain.core.batch.roles import Roles
+from fleettrain.core.batch.seen import type_name
 from fleettrain.core.objective import Objective
-from fleettrain.core.roles import Roles
-from fleettrain.core.seen import type_name
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 from fleettrain.export import increments

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from fleettrain.callbacks.hooks import Hooks
-from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
+from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.objective import Objective
 from fleettrain.core.state import State

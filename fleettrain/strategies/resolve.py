@@ -8,7 +8,7 @@ from functools import partial
 
 import paddle
 
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizers.state import parameters_of
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import sparse_layers

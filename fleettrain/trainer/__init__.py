@@ -1,1 +1,1 @@
-"""The Trainer, its loops, state and metrics."""
+"""The Trainer: a facade over the loops that fit, evaluate and predict."""

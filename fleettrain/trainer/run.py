@@ -11,8 +11,8 @@ import paddle
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.callbacks.loggers.base import Logger
+from fleettrain.core.batch.roles import Roles
 from fleettrain.core.objective import Objective
-from fleettrain.core.roles import Roles
 from fleettrain.core.state import STOP, Snapshot, Snapshots, State
 from fleettrain.core.weights import share_weights
 from fleettrain.distributed.role import Role

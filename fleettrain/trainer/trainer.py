@@ -16,7 +16,7 @@ from fleettrain.callbacks.amp import AMP
 from fleettrain.callbacks.base import Callback
 from fleettrain.callbacks.progress import ProgressBar
 from fleettrain.callbacks.recompute import Recompute
-from fleettrain.compat.optimizer import fresh_copy
+from fleettrain.compat.optimizers.state import fresh_copy
 from fleettrain.core import seeding
 from fleettrain.core.objective import Objective
 from fleettrain.core.recipe import Schedule
@@ -29,14 +29,15 @@ from fleettrain.distributed.joining import expect, first_call
 from fleettrain.errors import ConfigError, DataError, NonFiniteError, check_counts
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.strategies.options import Strategy
-from fleettrain.trainer import defaults, saving
 from fleettrain.trainer.call import FitCall
 from fleettrain.trainer.device import use_device
 from fleettrain.trainer.evaluate import evaluate
 from fleettrain.trainer.feed import Feeder
-from fleettrain.trainer.find_lr import FoundRate, Sweep
-from fleettrain.trainer.fitter import Fitter
-from fleettrain.trainer.predict import predict, predict_batches
+from fleettrain.trainer.fit import defaults
+from fleettrain.trainer.fit.find_lr import FoundRate, Sweep
+from fleettrain.trainer.fit.fitter import Fitter
+from fleettrain.trainer.persistence import saving
+from fleettrain.trainer.predict.loop import predict, predict_batches
 from fleettrain.trainer.run import Run
 from fleettrain.trainer.types import Data, LossFunction, Metrics, Optimizers
 from fleettrain.trainer.validation import Evaluation, Validation, sets_of
@@ -247,7 +248,7 @@ class Trainer:
             feeder = self._predicting(data, batch_size, global_batch_size)
             if to is None:
                 return predict(run, feeder)
-            from fleettrain.trainer.predict_file import predict_to
+            from fleettrain.trainer.predict.file import predict_to
 
             return predict_to(run, feeder, to, [keep] if isinstance(keep, str) else keep)
 
@@ -356,7 +357,7 @@ class Trainer:
                 new head or a new table.
             optimizer: take a checkpoint's optimizer state too, for the next `fit`.
         """
-        from fleettrain.trainer.loading import load
+        from fleettrain.trainer.persistence.loading import load
 
         with self._call("load") as run:
             load(run, path, strict, optimizer)

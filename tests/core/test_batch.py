@@ -12,7 +12,7 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from fleettrain import Trainer
-from fleettrain.core.batch import Fields
+from fleettrain.core.batch.fields import Fields
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.strategies import Static
 from tests import plain

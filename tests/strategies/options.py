@@ -6,7 +6,7 @@ from paddle import nn
 from paddle.optimizer import SGD, Adam, AdamW, Lamb, Momentum, lr
 
 from fleettrain import Callback, Trainer
-from fleettrain.compat.optimizer import optimizer_state, scheduler_of
+from fleettrain.compat.optimizers.state import optimizer_state, scheduler_of
 from fleettrain.core.weights import get_weights
 from fleettrain.strategies import DataParallel
 

@@ -13,7 +13,7 @@ from fleettrain.core.weights import get_weights
 from fleettrain.data import Tabular
 from fleettrain.errors import CheckpointError, DataError
 from fleettrain.models import DeepFM, SparseEmbedding
-from fleettrain.trainer import learned
+from fleettrain.trainer.persistence import learned
 from tests.callbacks.runs import At, Crashed
 from tests.models.clicks import KINDS, model, rows, table
 

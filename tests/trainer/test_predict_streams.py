@@ -125,7 +125,7 @@ def test_keep_names_further_fields_and_a_url_works():
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, name, monkeypatch):
-    monkeypatch.setattr("fleettrain.trainer.predict_file._GROUP_BYTES", 0)
+    monkeypatch.setattr("fleettrain.trainer.predict.file._GROUP_BYTES", 0)
     (tmp_path / name).write_text("old")
     with pytest.raises(ZeroDivisionError):
         Trainer(Gives(lambda x: x * (1 // (8 - numbers(x)[0])))).predict(X, 2, to=tmp_path / name)

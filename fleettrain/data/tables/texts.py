@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from fleettrain.core.batch.roles import WEIGHT_KEY
 from fleettrain.core.hub import say_once
-from fleettrain.core.roles import WEIGHT_KEY
 from fleettrain.data.digests import array_signature
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle.optimizer import LBFGS, Optimizer
 
-from fleettrain.compat.optimizer_settings import RowOptimizer, rule_settings
+from fleettrain.compat.optimizers.settings import RowOptimizer, rule_settings
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.table import kernels
 from fleettrain.sparse.table.protocol import Initial, SharedRowStore

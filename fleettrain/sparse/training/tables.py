@@ -12,7 +12,7 @@ import paddle
 from paddle import nn
 from paddle.optimizer import Optimizer
 
-from fleettrain.compat.optimizer_settings import parameter_groups
+from fleettrain.compat.optimizers.settings import parameter_groups
 from fleettrain.compat.tensors import assign
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from fleettrain.compat.sharding import drop_state
+from fleettrain.compat.optimizers.sharding import drop_state
 from fleettrain.compat.tensors import assign, to_numpy
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange

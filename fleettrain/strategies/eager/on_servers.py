@@ -7,9 +7,9 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.direct_update import clipped
-from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
-from fleettrain.compat.optimizer_settings import learning_rate_factor, parameter_groups
+from fleettrain.compat.optimizers.direct_update import clipped
+from fleettrain.compat.optimizers.settings import learning_rate_factor, parameter_groups
+from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state
 from fleettrain.compat.tensors import gradient
 from fleettrain.sparse.table.rules import Rule
 from fleettrain.sparse.training.dense import Blocks

@@ -6,10 +6,10 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.direct_update import clipped
-from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state
-from fleettrain.compat.optimizer_settings import parameter_groups
-from fleettrain.compat.sharding import Shards, drop_state, narrowed
+from fleettrain.compat.optimizers.direct_update import clipped
+from fleettrain.compat.optimizers.settings import parameter_groups
+from fleettrain.compat.optimizers.sharding import Shards, drop_state, narrowed
+from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state
 from fleettrain.strategies.eager.update import Closure, Update
 from fleettrain.strategies.engine import Context
 from fleettrain.utils.log import say

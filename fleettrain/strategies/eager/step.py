@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.buffers import values_of
-from fleettrain.compat.optimizer import joined_state, split_state
+from fleettrain.compat.optimizers.state import joined_state, split_state
 from fleettrain.compat.tensors import all_finite
 from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch

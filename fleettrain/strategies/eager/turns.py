@@ -6,7 +6,7 @@ from functools import partial
 
 import paddle
 
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizers.state import parameters_of
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.state import State
 from fleettrain.core.turns import Turns

@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.direct_update import direct_update
-from fleettrain.compat.optimizer import load_optimizer_state, optimizer_state, parameters_of
+from fleettrain.compat.optimizers.direct_update import direct_update
+from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state, parameters_of
 from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.cpu import tuning
 from fleettrain.strategies.engine import Context

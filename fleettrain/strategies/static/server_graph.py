@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizers.state import parameters_of
 from fleettrain.compat.tensors import all_finite
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.ragged import Ragged

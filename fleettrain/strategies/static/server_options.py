@@ -4,8 +4,8 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.optimizer import parameters_of, scheduler_of
-from fleettrain.compat.optimizer_settings import learning_rate_factor, parameter_groups
+from fleettrain.compat.optimizers.settings import learning_rate_factor, parameter_groups
+from fleettrain.compat.optimizers.state import parameters_of, scheduler_of
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers

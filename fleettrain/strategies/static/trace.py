@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from fleettrain.compat.buffers import has_memory
-from fleettrain.compat.optimizer import parameters_of
+from fleettrain.compat.optimizers.state import parameters_of
 from fleettrain.compat.tensors import assign, to_numpy, wrap
 from fleettrain.core import seeding
 from fleettrain.core.loss import StepOutput

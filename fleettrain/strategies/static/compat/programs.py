@@ -16,7 +16,7 @@ from paddle.optimizer import Optimizer
 
 from fleettrain.compat.buffers import has_memory
 from fleettrain.compat.flags import flag_on
-from fleettrain.compat.optimizer import create_state
+from fleettrain.compat.optimizers.state import create_state
 from fleettrain.compat.tensors import blank, for_executor
 
 #: Paddle 3 builds programs in a new form, which fleet's static optimizers cannot rewrite.

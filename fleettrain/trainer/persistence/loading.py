@@ -12,8 +12,8 @@ from fleettrain.errors import CheckpointError
 from fleettrain.sparse.training.detect import TableLayer, sparse_layers
 from fleettrain.sparse.training.header import fitting_parts
 from fleettrain.storage.series import read
-from fleettrain.trainer import saving
-from fleettrain.trainer.foreign import read_foreign
+from fleettrain.trainer.persistence import saving
+from fleettrain.trainer.persistence.foreign import read_foreign
 from fleettrain.trainer.run import Run
 
 Location = str | os.PathLike[str]

@@ -11,13 +11,13 @@ from fleettrain.data.plan import Batch
 from fleettrain.errors import DataError
 from fleettrain.metrics.tracker import SHARE_EVERY
 from fleettrain.strategies.engine import Agreement
-from fleettrain.trainer.batch_hook import replaced
 from fleettrain.trainer.call import FitCall
 from fleettrain.trainer.evaluate import evaluate
 from fleettrain.trainer.feed import Feed
-from fleettrain.trainer.learning_rate import LearningRate
+from fleettrain.trainer.fit.batch_hook import replaced
+from fleettrain.trainer.fit.learning_rate import LearningRate
+from fleettrain.trainer.fit.statistics import StatisticsGuard
 from fleettrain.trainer.run import Run
-from fleettrain.trainer.statistics import StatisticsGuard
 from fleettrain.trainer.validation import Evaluation
 
 

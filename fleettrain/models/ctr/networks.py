@@ -7,8 +7,8 @@ import numpy as np
 from paddle import Tensor, nn
 
 from fleettrain.errors import check_counts
+from fleettrain.models.ctr.features import check_shapes, click_loss, joined, mlp, widened
 from fleettrain.models.embedding import SparseEmbedding
-from fleettrain.models.features import check_shapes, click_loss, joined, mlp, widened
 
 
 class MultiSlotCTR(nn.Layer):

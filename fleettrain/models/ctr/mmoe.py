@@ -8,8 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from fleettrain.errors import ConfigError, DataError, check_counts
-from fleettrain.models.embedding import SparseEmbedding
-from fleettrain.models.features import (
+from fleettrain.models.ctr.features import (
     check_shapes,
     click_loss,
     joined,
@@ -18,6 +17,7 @@ from fleettrain.models.features import (
     place_of,
     widened,
 )
+from fleettrain.models.embedding import SparseEmbedding
 
 
 class MMoE(nn.Layer):

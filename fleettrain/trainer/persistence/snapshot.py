@@ -12,8 +12,8 @@ from fleettrain.callbacks.hooks import invoke
 from fleettrain.compat.tensors import to_numpy
 from fleettrain.core.state import Snapshot
 from fleettrain.core.weights import get_weights
-from fleettrain.trainer import saving
 from fleettrain.trainer.call import FitCall
+from fleettrain.trainer.persistence import saving
 from fleettrain.trainer.run import Run
 from fleettrain.utils.tree import map_leaves
 

@@ -9,8 +9,7 @@ from paddle import Tensor, nn
 
 from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.models.embedding import SparseEmbedding
-from fleettrain.models.features import (
+from fleettrain.models.ctr.features import (
     check_shapes,
     click_loss,
     joined,
@@ -19,6 +18,7 @@ from fleettrain.models.features import (
     place_of,
     widened,
 )
+from fleettrain.models.embedding import SparseEmbedding
 
 
 class DIN(nn.Layer):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fleettrain.core.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, WholeBatch, as_dict
+from fleettrain.core.batch.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, WholeBatch, as_dict
 from fleettrain.errors import DataError
-from fleettrain.trainer.outputs import on_host
+from fleettrain.trainer.predict.outputs import on_host
 
 
 def carried(batch: Any, rows: int, roles: Roles, keep: Sequence[Key]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle.optimizer import Optimizer
 
-from fleettrain.compat.optimizer import parameters_of, scheduler_of, take_parameters
+from fleettrain.compat.optimizers.state import parameters_of, scheduler_of, take_parameters
 from fleettrain.core.objective import Objective
 from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError

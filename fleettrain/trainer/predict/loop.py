@@ -8,15 +8,15 @@ from itertools import count, islice, zip_longest
 from typing import Any, NamedTuple
 
 from fleettrain.core import seeding
-from fleettrain.core.batch import layout_of
-from fleettrain.core.roles import Key, Roles, as_dict
+from fleettrain.core.batch.fields import layout_of
+from fleettrain.core.batch.roles import Key, Roles, as_dict
 from fleettrain.data.plan import Batch, Plan, Reader
 from fleettrain.errors import DataError
-from fleettrain.trainer import outputs
-from fleettrain.trainer.carried import carried
-from fleettrain.trainer.collect import Collector
 from fleettrain.trainer.feed import Feed, Feeder
-from fleettrain.trainer.join import Part, is_unclear, join
+from fleettrain.trainer.predict import outputs
+from fleettrain.trainer.predict.carried import carried
+from fleettrain.trainer.predict.collect import Collector
+from fleettrain.trainer.predict.join import Part, is_unclear, join
 from fleettrain.trainer.run import Run
 from fleettrain.utils import tree
 

@@ -7,8 +7,8 @@ from typing import TypeGuard
 from paddle.optimizer import lr
 
 from fleettrain.callbacks.monitor import check_monitor, monitored, validation_loss
-from fleettrain.compat.optimizer import scheduler_of
-from fleettrain.compat.rate import rate_at
+from fleettrain.compat.optimizers.rate import rate_at
+from fleettrain.compat.optimizers.state import scheduler_of
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fleettrain.core.forward import Forward
-from fleettrain.core.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, is_numeric
+from fleettrain.core.batch.forward import Forward
+from fleettrain.core.batch.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, is_numeric
 from fleettrain.errors import DataError, suggest
 
 

@@ -14,7 +14,7 @@ import paddle
 from paddle import _C_ops
 from paddle.optimizer import SGD, Adam, AdamW, Momentum, Optimizer
 
-from fleettrain.compat.optimizer import create_state
+from fleettrain.compat.optimizers.state import create_state
 from fleettrain.compat.tensors import squared_norm
 
 Tensors = list[paddle.Tensor]

@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from fleettrain.core.forward import Forward
-from fleettrain.core.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, as_dict, is_numeric
+from fleettrain.core.batch.forward import Forward
+from fleettrain.core.batch.roles import LABEL_KEYS, WEIGHT_KEY, Key, Roles, as_dict, is_numeric
 from fleettrain.utils.patching import patched_forward
 
 

@@ -2,7 +2,7 @@
 
 from paddle.optimizer import Optimizer
 
-from fleettrain.compat.optimizer import parameters_of, scheduler_of
+from fleettrain.compat.optimizers.state import parameters_of, scheduler_of
 from fleettrain.cpu import tuning
 from fleettrain.trainer.run import Run
 

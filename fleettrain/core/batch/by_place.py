@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fleettrain.core.forward import Forward
-from fleettrain.core.roles import Roles
+from fleettrain.core.batch.forward import Forward
+from fleettrain.core.batch.roles import Roles
 from fleettrain.errors import DataError
 
 

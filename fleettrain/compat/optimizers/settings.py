@@ -10,8 +10,8 @@ from paddle import optimizer as optimizers
 from paddle.optimizer import Optimizer
 from paddle.regularizer import L1Decay
 
-from fleettrain.compat.ftrl import FTRL
-from fleettrain.compat.optimizer import create_state
+from fleettrain.compat.optimizers.ftrl import FTRL
+from fleettrain.compat.optimizers.state import create_state
 
 
 def parameter_groups(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from fleettrain.core.roles import Key
+from fleettrain.core.batch.roles import Key
 from fleettrain.errors import ConfigError, DataError
-from fleettrain.trainer import columns
 from fleettrain.trainer.feed import Feeder
-from fleettrain.trainer.join import Part, join
-from fleettrain.trainer.predict import Predictor, Round
+from fleettrain.trainer.predict import columns
+from fleettrain.trainer.predict.join import Part, join
+from fleettrain.trainer.predict.loop import Predictor, Round
 from fleettrain.trainer.run import Run
 
 _GROUP_BYTES = 1 << 22  # held back, to make one row group

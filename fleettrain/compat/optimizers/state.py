@@ -142,7 +142,7 @@ def _check_type(state: dict[str, Any], own: str) -> None:
 
 
 def load_optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer, state: Any) -> None:
-    """Take back an `optimizer_state`, apart from the learning rate: see `compat.rate`."""
+    """Take back an `optimizer_state`, apart from the learning rate: see `rate.py`."""
     _check_type(state, type(optimizer).__name__)
     owned = {id(p) for p in parameters_of(optimizer)}
     for path, parameter in model.named_parameters():

@@ -7,19 +7,19 @@ from typing import Any
 
 import paddle
 
-from fleettrain.compat.optimizer import scheduler_of
-from fleettrain.compat.rate import settings_of
+from fleettrain.compat.optimizers.rate import settings_of
+from fleettrain.compat.optimizers.state import scheduler_of
 from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
 from fleettrain.trainer.call import FitCall, loaded_weights
-from fleettrain.trainer.defaults import DefaultOptimizers, checked_optimizers
 from fleettrain.trainer.feed import Feeder
-from fleettrain.trainer.fit import Loop
-from fleettrain.trainer.learning_rate import LearningRate
+from fleettrain.trainer.fit.defaults import DefaultOptimizers, checked_optimizers
+from fleettrain.trainer.fit.learning_rate import LearningRate
+from fleettrain.trainer.fit.loop import Loop
+from fleettrain.trainer.fit.summary import summary
 from fleettrain.trainer.modes import in_mode
-from fleettrain.trainer.resume import Resumer
+from fleettrain.trainer.persistence.resume import Resumer
 from fleettrain.trainer.run import Run
-from fleettrain.trainer.summary import summary
 from fleettrain.trainer.validation import Evaluation
 from fleettrain.utils.log import say
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fleettrain.core.ragged import Ragged
-from fleettrain.trainer.join import Part, join, keys_of, may_be_rows, pieces, rebuilt
+from fleettrain.trainer.predict.join import Part, join, keys_of, may_be_rows, pieces, rebuilt
 
 
 class Collector:

@@ -8,7 +8,7 @@ from typing import Any
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
-from fleettrain.compat.optimizer import RESTART_COUNTERS, innermost, scheduler_of
+from fleettrain.compat.optimizers.state import RESTART_COUNTERS, innermost, scheduler_of
 
 _NO_SETTINGS = {"keys", "verbose", "group_name", "auto_skip_clip", *RESTART_COUNTERS}
 _PROBES = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)

@@ -9,10 +9,10 @@ from typing import Any
 import paddle
 from paddle.static import InputSpec
 
-from fleettrain.core import by_place
-from fleettrain.core.by_name import by_name
-from fleettrain.core.forward import Forward
-from fleettrain.core.roles import (
+from fleettrain.core.batch import by_place
+from fleettrain.core.batch.by_name import by_name
+from fleettrain.core.batch.forward import Forward
+from fleettrain.core.batch.roles import (
     LABEL_KEYS,
     WEIGHT_KEY,
     Key,
@@ -21,8 +21,8 @@ from fleettrain.core.roles import (
     as_dict,
     is_numeric,
 )
-from fleettrain.core.seen import SeenInputs
-from fleettrain.core.step_calls import watch_forward
+from fleettrain.core.batch.seen import SeenInputs
+from fleettrain.core.batch.step_calls import watch_forward
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.utils.patching import patched
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fleettrain.compat import rate
-from fleettrain.compat.optimizer import split_state
+from fleettrain.compat.optimizers import rate
+from fleettrain.compat.optimizers.state import split_state
 from fleettrain.core.state import Snapshot
 from fleettrain.data.identity import difference
 from fleettrain.errors import CheckpointError
-from fleettrain.trainer import growth, learned, saving, snapshot
 from fleettrain.trainer.call import TABLE, FitCall, combined, digest
+from fleettrain.trainer.persistence import growth, learned, saving, snapshot
 from fleettrain.trainer.run import Run
 
 

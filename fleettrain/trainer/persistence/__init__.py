@@ -1,0 +1,1 @@
+"""What saves and checkpoints hold, and how a run takes them back."""

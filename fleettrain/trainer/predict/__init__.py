@@ -1,0 +1,1 @@
+"""Prediction: the loop, and how its outputs become one result or one file."""
