@@ -83,6 +83,23 @@ def test_a_models_own_optimizer_takes_up_what_is_unfrozen_or_added():
     assert model[0].bias.numpy().all() and model.added.bias.numpy().all()
 
 
+def test_the_rate_factors_of_a_models_recipe_hold_for_its_own_optimizer_alone():
+    class Recipe(nn.Linear):
+        def make_optimizer(self, schedule):
+            groups = [{"params": [self.weight]}, {"params": [self.bias], "learning_rate": 5.0}]
+            return optimizer.SGD(0.1, groups)
+
+    ours, theirs = Recipe(6, 3), Recipe(6, 3)
+    theirs.set_state_dict(ours.state_dict())
+    trainer = Trainer(ours)
+    for _ in range(2):
+        trainer.fit(DATA, shuffle=False)
+    Trainer(ours, plain.momentum(ours)).fit(DATA, shuffle=False)
+    plain.loop(theirs, theirs.make_optimizer(None), DATA, 32, epochs=2)
+    theirs.bias.optimize_attr["learning_rate"] = 1.0
+    plain.assert_close(plain.weights(ours), plain.loop(theirs, plain.momentum(theirs), DATA, 32))
+
+
 def test_parameters_that_would_silently_go_untrained_are_refused():
     class Thaw(Callback):
         def on_epoch_start(self, state):

@@ -1,5 +1,7 @@
 """What the Trainer chooses when the script does not."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -9,6 +11,7 @@ from fleettrain.compat.optimizers.state import parameters_of, scheduler_of, take
 from fleettrain.core.objective import Objective
 from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
+from fleettrain.utils.patching import patched
 
 
 def default_metrics(objective: Objective) -> Any:
@@ -22,6 +25,7 @@ class DefaultOptimizers:
         self._objective = objective
         self.optimizers: list[Optimizer] = []
         self._offered: set[str] = set()  # what was trainable when the model last chose
+        self._rates: list[tuple[paddle.Tensor, dict[str, float]]] = []
 
     def begin_fit(self, schedule: Schedule) -> list[Optimizer]:
         self._schedule = schedule
@@ -61,11 +65,31 @@ class DefaultOptimizers:
         named = self._objective.model.named_parameters()
         return [path for path, p in named if not p.stop_gradient and p.name not in known]
 
+    @contextmanager
+    def rates_applied(self) -> Iterator[None]:
+        """Give the parameters the rate factors that `make_optimizer` chose, as for a faster head.
+
+        Paddle keeps those on the parameters, where they would hold for any later optimizer too.
+        """
+        with ExitStack() as stack:
+            for parameter, options in self._rates:
+                stack.enter_context(patched(parameter, "optimize_attr", options))
+            yield
+
+    def _ask_the_model(self) -> list[Optimizer]:
+        model = self._objective.model
+        before = [(p, dict(p.optimize_attr)) for p in model.parameters()]
+        made = _listed(model.make_optimizer(self._schedule), "make_optimizer must return")
+        self._rates = [(p, p.optimize_attr) for p, was in before if p.optimize_attr != was]
+        for parameter, was in before:
+            parameter.optimize_attr = was
+        return made
+
     def _make(self) -> list[Optimizer]:
         model = self._objective.model
         self._offered = {p.name for p in model.parameters() if not p.stop_gradient}
         if hasattr(model, "make_optimizer"):
-            return _listed(model.make_optimizer(self._schedule), "make_optimizer must return")
+            return self._ask_the_model()
         if hasattr(model, "configure_optimizers"):
             raise ConfigError(
                 f"{type(model).__name__}.configure_optimizers would not be called. Rename it to "

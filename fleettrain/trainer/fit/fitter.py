@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -120,9 +120,11 @@ class Fitter:
                 paddle.enable_grad(),  # or a run under no_grad would silently learn nothing
                 in_mode(run.objective, state, training=True),
                 run.hooks.around("around_fit"),
+                ExitStack() as stack,
             ):
                 if self._default and state.optimizers == self._default.optimizers:
                     self._default.take_up()
+                    stack.enter_context(self._default.rates_applied())
                 run.share_weights(always=bool(run.finished))
                 interval = {"lr_interval": self._lr_interval or "step"}
                 call.optimizers = [settings_of(each) | interval for each in state.optimizers]
