@@ -46,16 +46,27 @@ class Steps(Callback):
         self.taken += 1
 
 
+class OfFeatures(Net):
+    """For MixUp, which cannot mix ids."""
+
+    def forward(self, x):
+        return super().forward(x, (x[:, 0] > 0).astype("int64"))
+
+
 def attempt(strategy, callback, folder):
     make, sparse, _ = STRATEGIES[strategy]
-    model, steps, callbacks = Net(sparse), Steps(), []
+    mixes = callback == "MixUp"
+    model, data = (OfFeatures(sparse), (X, Y)) if mixes else (Net(sparse), DATA)
+    steps, callbacks = Steps(), []
     if callback:
         own = {NEEDED[callback]: f"{folder}/{strategy}/{callback}"} if callback in NEEDED else {}
+        if mixes and strategy in ("local SGD", "async", "geo"):
+            own = {"across_ranks": False}
         callbacks.append(make_callback(callback, **own))
     optimizer = paddle.optimizer.SGD(0.2, model.parameters())
     try:
         trainer = Trainer(model, optimizer, strategy=make(), callbacks=[*callbacks, steps])
-        history = trainer.fit(DATA, DATA, epochs=2, global_batch_size=18)
+        history = trainer.fit(data, data, epochs=2, global_batch_size=18)
     except ConfigError as error:
         return {"refused": str(error), "steps": steps.taken}
     return {"weights": plain.weights(model), "history": history, "steps": steps.taken}
@@ -82,5 +93,5 @@ def test_a_strategy_with_a_callback(ranks, strategy, callback):
         assert result["steps"] == 6
         assert result["history"][1]["loss"] < result["history"][0]["loss"]
         plain.assert_close(result["weights"], ranks[0][strategy][callback]["weights"], 1e-6)
-        if STRATEGIES[strategy][2]:
+        if STRATEGIES[strategy][2] and callback != "MixUp":  # which is there to change training
             plain.assert_close(result["weights"], alone["weights"])
