@@ -9,7 +9,7 @@ from fleettrain.core.batch.seen import type_name
 from fleettrain.distributed.collective import joined_group
 from fleettrain.distributed.environment import detect_role
 from fleettrain.distributed.group import Group
-from fleettrain.distributed.rows import Task
+from fleettrain.distributed.rows import RowExchange
 from fleettrain.errors import ConfigError, PeerError
 
 IN_A_GRAPH = "in a static graph, under Static, compile=True or export, as the ranks' sizes vary"
@@ -102,7 +102,7 @@ def _across(group: Group, scope: MicroBatch | None, tensor: paddle.Tensor) -> tu
     sent = own if own in _SENT_AS_THEY_ARE else "float32" if "float" in own else "int32"
     learns = paddle.is_grad_enabled() and not tensor.stop_gradient
     name = "all_gather" + (f" number {scope.calls}" if scope else "") + " with gradients" * learns
-    task = Task("rows", name, tuple(tensor.shape[1:]), sent, needs_all=scope is None)
+    task = RowExchange("rows", name, tuple(tensor.shape[1:]), sent, needs_all=scope is None)
     tensor = tensor if sent == own else tensor.astype(sent)
     counts, result = group.with_rows(task, tensor.shape[0], tensor.detach())
     if learns and sum(counts):

@@ -16,7 +16,7 @@ from fleettrain.distributed.joining import await_ranks, every_rank, resolve
 from fleettrain.distributed.meetings import Meetings
 from fleettrain.distributed.network import interfaces, own_address
 from fleettrain.distributed.role import Role
-from fleettrain.distributed.rows import Task, exchange
+from fleettrain.distributed.rows import RowExchange, exchange
 from fleettrain.errors import ConfigError, PeerError
 from fleettrain.utils import tree
 from fleettrain.utils.patching import patched
@@ -90,7 +90,7 @@ class CollectiveGroup(Group):
         message = self._send(purpose, message, int(self._sum(purpose, [len(message)])[0]), source)
         return value if self.rank == source else tree.unpack(message)
 
-    def with_rows(self, task: Task, rows: int, value: Any) -> tuple[list[int], Any]:
+    def with_rows(self, task: RowExchange, rows: int, value: Any) -> tuple[list[int], Any]:
         while self._meetings.meet(_ROLL_CALL, 1) is None:
             self._compare(_ROLL_CALL)
         self._calls_roll = True

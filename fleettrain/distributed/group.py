@@ -38,7 +38,7 @@ class Group:
         return value
 
     def with_rows(self, task: Any, rows: int, value: Any) -> tuple[list[int], Any]:
-        """Carry out a `rows.Task` with the workers that have rows in this micro-batch.
+        """Carry out a `rows.RowExchange` with the workers that have rows in this micro-batch.
 
         One that has none has gone on to its next call of the group, and takes part from there.
         """

@@ -10,7 +10,7 @@ from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
 
 
-class Task(NamedTuple):
+class RowExchange(NamedTuple):
     """All that an idle rank must know of an exchange. The busy ranks must agree on it.
 
     Attributes:
@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
 
 def exchange(
-    group: Group, task: Task | None, rows: int = 0, value: Any = None, begun: int = 0
+    group: Group, task: RowExchange | None, rows: int = 0, value: Any = None, begun: int = 0
 ) -> tuple[list[int], Any]:
     """On every rank: the rows of each, and the result. A rank that is idle has no `task`.
 
@@ -57,7 +57,7 @@ def exchange(
         return counts, total[start : start + rows].clone() if rows else None
 
 
-def _joined(task: Task, counts: list[int], own: paddle.Tensor | None) -> paddle.Tensor:
+def _joined(task: RowExchange, counts: list[int], own: paddle.Tensor | None) -> paddle.Tensor:
     pieces = [] if own is None else [own]
     if missing := max(counts) - (0 if own is None else own.shape[0]):
         pieces.append(paddle.zeros([missing, *task.shape], task.dtype))
@@ -66,8 +66,8 @@ def _joined(task: Task, counts: list[int], own: paddle.Tensor | None) -> paddle.
     return paddle.concat([part[:count] for part, count in zip(parts, counts, strict=True) if count])
 
 
-def _agreed(views: list[tuple[Any, int]]) -> Task:
-    tasks = [task and Task(*task) for task, _ in views]
+def _agreed(views: list[tuple[Any, int]]) -> RowExchange:
+    tasks = [task and RowExchange(*task) for task, _ in views]
     first = min(filter(None, tasks), key=lambda task: task.place)
     for rank, (task, (_, begun)) in enumerate(zip(tasks, views, strict=True)):
         if task != first and (task or begun > first.place or first.needs_all):
@@ -81,5 +81,5 @@ def _agreed(views: list[tuple[Any, int]]) -> Task:
     return first
 
 
-def _words(task: Task) -> str:
+def _words(task: RowExchange) -> str:
     return task.name + f" of {task.dtype} {[-1, *task.shape]}" * (task.kind != "values")

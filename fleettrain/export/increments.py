@@ -22,14 +22,14 @@ Step = tuple[Files, Manifest]  # one export of a chain
 _ROWS_AT_ONCE = 1 << 16
 
 
-class Table(NamedTuple):
+class ExportedRows(NamedTuple):
     """The rows of a `FrozenTable`, with the last one that stands for all unknown ids."""
 
     ids: np.ndarray  # ascending
     rows: np.ndarray
 
 
-def locate(tables: Mapping[str, Table], weights: Path) -> dict[str, Any]:
+def locate(tables: Mapping[str, ExportedRows], weights: Path) -> dict[str, Any]:
     """For the manifest: the size of each table, and the bytes at which its arrays start."""
     file = _mapped(weights)
     free = list(tensor_spans(file))
@@ -168,7 +168,7 @@ def _beside(files: Files, path: str) -> Files:
     return Files(f"{protocol}://{posixpath.normpath(f'{folder}/{path}')}{''.join(options)}")
 
 
-def _tables_after(chain: Sequence[Step], scratch: Path) -> dict[str, Table]:
+def _tables_after(chain: Sequence[Step], scratch: Path) -> dict[str, ExportedRows]:
     (files, manifest), tables = chain[0], {}
     if manifest["tables"]:
         tables = _tables_in(_mapped(files.fetch(manifest, WEIGHTS, scratch)), manifest)
@@ -177,7 +177,7 @@ def _tables_after(chain: Sequence[Step], scratch: Path) -> dict[str, Table]:
         tables = {
             name: _updated(
                 _earlier(tables, name, table["shape"][1]),
-                Table(arrays[f"ids/{name}"], arrays[f"rows/{name}"]),
+                ExportedRows(arrays[f"ids/{name}"], arrays[f"rows/{name}"]),
                 arrays[f"removed/{name}"],
             )
             for name, table in manifest["tables"].items()
@@ -185,11 +185,11 @@ def _tables_after(chain: Sequence[Step], scratch: Path) -> dict[str, Table]:
     return tables
 
 
-def _earlier(tables: Mapping[str, Table], name: str, dim: int) -> Table:
+def _earlier(tables: Mapping[str, ExportedRows], name: str, dim: int) -> ExportedRows:
     """A table that is new, or has another width, starts empty."""
     if name in tables and tables[name].rows.shape[1] == dim:
         return tables[name]
-    return Table(np.array([np.iinfo(np.int64).max]), np.zeros((1, dim), np.float32))
+    return ExportedRows(np.array([np.iinfo(np.int64).max]), np.zeros((1, dim), np.float32))
 
 
 def _find(ids: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -198,7 +198,7 @@ def _find(ids: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return places, (ids[places] == wanted) & (places < len(ids) - 1)
 
 
-def _difference(old: Table, new: Table) -> tuple[np.ndarray, np.ndarray]:
+def _difference(old: ExportedRows, new: ExportedRows) -> tuple[np.ndarray, np.ndarray]:
     """Which rows of `new` to store, always with its last one, and the ids that have left."""
     places, same = _find(old.ids, new.ids)
     for start in range(0, len(same), _ROWS_AT_ONCE):
@@ -208,17 +208,17 @@ def _difference(old: Table, new: Table) -> tuple[np.ndarray, np.ndarray]:
     return ~same, old.ids[:-1][~_find(new.ids, old.ids[:-1])[1]]
 
 
-def _updated(old: Table, changed: Table, removed: np.ndarray) -> Table:
+def _updated(old: ExportedRows, changed: ExportedRows, removed: np.ndarray) -> ExportedRows:
     kept = ~_find(changed.ids, old.ids)[1]
     kept[np.searchsorted(old.ids, removed)] = kept[-1] = False
     ids = old.ids[kept]
     places = np.searchsorted(ids, changed.ids, side="right")
     rows = np.insert(old.rows[kept], places, changed.rows, axis=0)
-    return Table(np.insert(ids, places, changed.ids), rows)
+    return ExportedRows(np.insert(ids, places, changed.ids), rows)
 
 
 def _spans(manifest: Manifest) -> list[tuple[int, int, str, int]]:
-    """The start, the end, the table and the field of `Table` of each array, in the file's order."""
+    """Each array in the file, in order: its start, its end, its table and its field."""
     spans = []
     for name, table in manifest["tables"].items():
         count, dim = table["shape"]
@@ -227,11 +227,13 @@ def _spans(manifest: Manifest) -> list[tuple[int, int, str, int]]:
     return sorted(spans)
 
 
-def _tables_in(weights: np.ndarray, manifest: Manifest) -> dict[str, Table]:
+def _tables_in(weights: np.ndarray, manifest: Manifest) -> dict[str, ExportedRows]:
     found = {(name, field): weights[start:end] for start, end, name, field in _spans(manifest)}
     return {
         # A search is slow in ids that are not aligned, so those are copied.
-        name: Table(found[name, 0].copy().view("<i8"), found[name, 1].view("<f4").reshape(shape))
+        name: ExportedRows(
+            found[name, 0].copy().view("<i8"), found[name, 1].view("<f4").reshape(shape)
+        )
         for name, shape in ((name, table["shape"]) for name, table in manifest["tables"].items())
     }
 

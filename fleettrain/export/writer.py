@@ -111,7 +111,9 @@ def _frozen(model: paddle.nn.Layer) -> AbstractContextManager[None]:
 def _contents(model: paddle.nn.Layer, weights: Path) -> dict[str, Any]:
     """What an increment needs of the export that it follows. The tables are frozen."""
     tables = {
-        name: increments.Table(view(layer.frozen_table.keys), view(layer.frozen_table.weights))
+        name: increments.ExportedRows(
+            view(layer.frozen_table.keys), view(layer.frozen_table.weights)
+        )
         for name, layer in _tables(model).items()
     }
     # Not from the files, whose generated names differ between processes with equal weights.

@@ -14,7 +14,7 @@ import paddle
 from fleettrain.compat.operations import watched
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.step_output import describe
-from fleettrain.core.loss.trace import Trace
+from fleettrain.core.loss.trace import LossTrace
 from fleettrain.errors import ConfigError
 from fleettrain.metrics import rows
 from fleettrain.metrics.rows import Kept
@@ -174,7 +174,7 @@ class FunctionMetric:
             output, label, weights = tree.map_leaves(_as_tensor, kept)
         args = (label, output) if self._is_scikit else (output, label)
         kwargs = {} if weights is None else {"sample_weight": weights}
-        trace = Trace(rows.count(kept) or 1)
+        trace = LossTrace(rows.count(kept) or 1)
         with warnings.catch_warnings(), paddle.no_grad():
             if quiet:
                 warnings.simplefilter("ignore")

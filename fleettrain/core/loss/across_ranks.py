@@ -9,11 +9,11 @@ from fleettrain.core.gathering import MicroBatch
 from fleettrain.core.loss.sample_weight import SampleWeight
 from fleettrain.core.loss.step_output import StepOutput
 from fleettrain.core.loss.terms import Term, Terms, total
-from fleettrain.distributed.rows import Task
+from fleettrain.distributed.rows import RowExchange
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree
 
-_TASK = Task("values", "the loss of a step that calls all_gather")
+_TASK = RowExchange("values", "the loss of a step that calls all_gather")
 
 
 def across_ranks(

@@ -18,7 +18,7 @@ from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
 from fleettrain.core.loss.scores import Scores, ScoreTrace
 from fleettrain.core.loss.step_output import StepOutput, read_result
 from fleettrain.core.loss.terms import Term, Terms, as_count, total
-from fleettrain.core.loss.trace import Trace, cannot_weigh
+from fleettrain.core.loss.trace import LossTrace, cannot_weigh
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree
 from fleettrain.utils.log import say
@@ -131,8 +131,8 @@ class Loss:
             )
         return outcome
 
-    def _trace(self, batch: Any) -> Trace:
-        return Trace(_rows(batch), self.summed if self.summed or self._is_mean else None)
+    def _trace(self, batch: Any) -> LossTrace:
+        return LossTrace(_rows(batch), self.summed if self.summed or self._is_mean else None)
 
     def _watch(
         self, call: Callable[[], Any], observers: list[Observer], fields: tuple[Any, Any, Any]
@@ -157,7 +157,9 @@ class Loss:
             return StepOutput(None)
         return read_result(result, *fields, needs_loss=self.step != "validation_step")
 
-    def _weigh(self, outcome: StepOutput, trace: Trace, weighed: bool, layout: Any) -> StepOutput:
+    def _weigh(
+        self, outcome: StepOutput, trace: LossTrace, weighed: bool, layout: Any
+    ) -> StepOutput:
         """Apply the sample weights, unless the script has, and find the weight of the batch."""
         if outcome.loss is None:
             return outcome
@@ -184,7 +186,7 @@ class Loss:
         return outcome
 
     def _count(
-        self, outcome: StepOutput, terms: Terms, weights: SampleWeight | None, trace: Trace
+        self, outcome: StepOutput, terms: Terms, weights: SampleWeight | None, trace: LossTrace
     ) -> StepOutput:
         rows = trace.rows
         means = [term for term in terms if term.kind == "mean"]

@@ -57,7 +57,7 @@ def cannot_weigh() -> ConfigError:
     )
 
 
-class Trace:
+class LossTrace:
     """An `Observer` for one call on a batch of `rows` rows.
 
     `summed` is what earlier calls showed. It settles whether a half of two rows' sum is a mean.

@@ -26,6 +26,7 @@ from fleettrain.data.clicks.slots import (
     as_names,
     read_id,
     read_value,
+    usual_label,
 )
 from fleettrain.data.files import MAX_LINE_BYTES, Paths
 from fleettrain.errors import ConfigError, suggest
@@ -63,7 +64,7 @@ class MultiSlot(SlotReader):
         names, ignored = as_names(slots), as_names(ignore)
         types = list(slots.values()) if isinstance(slots, Mapping) else ["uint64"] * len(names)
         if label == "auto":
-            label = next((name for name in ("label", "click") if name in names), None)
+            label = usual_label(["click", "label"], set(names) - set(ignored))
             if label is None:
                 raise ConfigError("Name the label's slot with label=, or pass label=None.")
         labels = [] if label is None else [str(label)]

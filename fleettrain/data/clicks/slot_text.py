@@ -36,6 +36,7 @@ from fleettrain.data.clicks.slots import (
     as_names,
     read_id,
     read_value,
+    usual_label,
 )
 from fleettrain.data.files import Paths
 from fleettrain.data.plan import Batch, Plan
@@ -99,7 +100,7 @@ class SlotText(SlotReader):
         self._names = SlotNames(self.files, self.sample(_SAMPLE_LINES), self._name_first)
         if label == "auto":
             usual = _LABELS[dialect]
-            label = next((name for name in usual if name in self._names.seen), usual[0])
+            label = usual_label(usual, self._names.seen) or usual[0]
         labels = [] if label is None else [str(label)]
         declared = [Slot(name, IDS) for name in as_names(slots) if name not in labels]
         declared += [Slot(str(name), DENSE, width) for name, width in dense.items()]

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,3 +151,11 @@ def read_value(at: int, kind: int) -> tuple[float, int]:
     value, end = read_number(at)
     inexact = kind == INTEGER_LABEL and (value != np.floor(value) or abs(value) >= 2.0**53)
     return value, at if math.isnan(value) or inexact else end
+
+
+def usual_label(usual: list[str], present: Container[str]) -> str | None:
+    """The one of the `usual` names for a label that the data has, if it has any."""
+    found = [name for name in usual if name in present]
+    if len(found) > 1:
+        raise ConfigError(f"The slots {found} could each be the label. Name it with label=.")
+    return found[0] if found else None

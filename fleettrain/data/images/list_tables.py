@@ -10,7 +10,7 @@ from fleettrain.data.images.folder import is_image
 from fleettrain.data.images.list_lines import NO_CLASSES, Label, Listing, names_a_file
 from fleettrain.data.images.roots import Roots
 from fleettrain.data.tables.file import fold
-from fleettrain.data.tables.table import Table
+from fleettrain.data.tables.table import TableFiles
 from fleettrain.errors import DataError
 
 _SAMPLE_ROWS = 20
@@ -57,9 +57,9 @@ def read_table(
 ) -> Listing:
     stated = [label] if isinstance(label, str) else list(label or ())
     if image is None or label is None:
-        table = Table(source, header)
+        table = TableFiles(source, header)
         names = [name for name in table.files[0].header if name]
-        rows = Table(source, names).head(_SAMPLE_ROWS)
+        rows = TableFiles(source, names).head(_SAMPLE_ROWS)
         sample: dict[str, list[str]] = {}
         for name in names:
             if fold(name) not in map(fold, stated):
@@ -69,7 +69,7 @@ def read_table(
         image = image or _image_column(str(table), sample, roots)
         others = {name: values for name, values in sample.items() if fold(name) != fold(image)}
         stated = _label_column(str(table), others) if label is None else stated
-    rows = Table(source, [image, *stated], headerless="give numbers, as in label=1").read()
+    rows = TableFiles(source, [image, *stated], headerless="give numbers, as in label=1").read()
     for row, path in enumerate(paths := _paths(rows.text(image))):
         if not path or "\0" in path:
             raise rows.error(row, image, f"{path!r:.200} names no image. Fix or remove the row.")

@@ -16,7 +16,7 @@ from fleettrain.data.images.list_tables import header_of, read_table
 from fleettrain.data.images.reader import ImageOptions, Images
 from fleettrain.data.images.roots import Roots
 from fleettrain.data.tables.classes import Classes, class_name, numbering
-from fleettrain.data.tables.table import Source, locate
+from fleettrain.data.tables.table import TableSource, locate
 from fleettrain.data.tables.text_files import FieldCountError
 from fleettrain.errors import ConfigError, DataError
 
@@ -58,7 +58,7 @@ class ImageList(Images):
 
     def __init__(
         self,
-        path: Source,
+        path: TableSource,
         root: str | os.PathLike[str] | None = None,
         size: int = 224,
         *,

@@ -17,7 +17,7 @@ from fleettrain.core.ragged import Ragged
 from fleettrain.data.mixing import interleave
 from fleettrain.data.plan import EMPTY, Batch, Plan
 from fleettrain.data.tables.file import Piece, TableFile
-from fleettrain.data.tables.table import Table
+from fleettrain.data.tables.table import TableFiles
 
 PIECES_PER_WINDOW = 32
 _OPEN_RUNS = 8
@@ -88,7 +88,7 @@ def join(parts: Sequence[Any]) -> Any:
 
 
 def epoch(
-    table: Table, plan: Plan, size: int, decode: Callable[[list[Request], int], dict[str, Any]]
+    table: TableFiles, plan: Plan, size: int, decode: Callable[[list[Request], int], dict[str, Any]]
 ) -> Generator[Iterator[Batch], None, None]:
     """This rank's batches, a window of about `size` bytes at a time."""
     whole, share, seen = plan.global_batch_size, plan.share(plan.global_batch_size), 0
@@ -159,7 +159,7 @@ def _windows(files: list[TableFile], plan: Plan, size: int) -> Generator[list[Pi
     window, used = [], 0
 
     def in_order(piece: Piece) -> tuple[int, int]:
-        # As runs need. Data that fits one window then shuffles alike in every format.
+        # As segments need. Data that fits one window then shuffles alike in every format.
         return numbers[piece.file], piece.first
 
     with closing(_mixed(files, plan.rng(0)) if plan.shuffle else _ordered(files)) as pieces:
@@ -175,14 +175,17 @@ def _windows(files: list[TableFile], plan: Plan, size: int) -> Generator[list[Pi
 def _ordered(files: list[TableFile]) -> Generator[Piece, None, None]:
     for file in files:
         yield from file.pieces()
-        for run in file.runs():
-            yield from run.pieces
+        for segment in file.segments():
+            yield from segment.pieces
 
 
 def _mixed(files: list[TableFile], rng: np.random.Generator) -> Generator[Piece, None, None]:
     loose = [piece for file in files for piece in file.pieces()]
-    runs = [run for file in files for run in file.runs()]
+    segments = [segment for file in files for segment in file.segments()]
     scattered = (loose[number] for number in rng.permutation(len(loose)))
     streams = [(scattered, sum(piece.size for piece in loose))]
-    streams += [(runs[number].pieces, runs[number].size) for number in rng.permutation(len(runs))]
+    streams += [
+        (segments[number].pieces, segments[number].size)
+        for number in rng.permutation(len(segments))
+    ]
     return interleave(streams, _OPEN_RUNS, rng)

@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     load: Callable[[np.ndarray | None], Columns]
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Pieces that can only be loaded in their order, though any may be left out."""
 
     size: int
@@ -64,7 +64,7 @@ class TableFile(ABC):
         """The rows that can be loaded in any order."""
         return []
 
-    def runs(self) -> list[Run]:
+    def segments(self) -> list[Segment]:
         """The other rows. A file has either these or `pieces`."""
         return []
 
@@ -75,8 +75,8 @@ class TableFile(ABC):
     def start(self, most: int | None = None) -> Generator[Piece, None, None]:
         """The pieces in order, with no work on later ones. The caller needs `most` rows, or all."""
         yield from self.pieces()
-        for run in self.runs():
-            yield from run.pieces
+        for segment in self.segments():
+            yield from segment.pieces
 
     def where(self, row: int) -> str:
         """A row, counted from 0, as a message names it."""

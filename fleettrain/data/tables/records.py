@@ -12,7 +12,7 @@ import numpy as np
 from fleettrain.data.clicks.native import NEWLINE, QUOTE, RETURN, SPACE, TAB, helper, kernel, memchr
 from fleettrain.data.files import MAX_LINE_BYTES
 from fleettrain.data.remote import Location, size_of
-from fleettrain.data.tables.file import Columns, Piece, Run, TableFile, opened
+from fleettrain.data.tables.file import Columns, Piece, Segment, TableFile, opened
 from fleettrain.errors import DataError
 
 _GZIP_RATIO = 3  # it only balances gzipped files against plain ones
@@ -62,10 +62,10 @@ class RecordFile(TableFile):
     def pieces(self) -> list[Piece]:
         return [] if self.gzipped else self._index
 
-    def runs(self) -> list[Run]:
+    def segments(self) -> list[Segment]:
         if not self.gzipped:
             return []
-        return [Run(size_of(self.path) * _GZIP_RATIO, self.start())]
+        return [Segment(size_of(self.path) * _GZIP_RATIO, self.start())]
 
     def count(self) -> int | None:
         return None if self.gzipped else sum(piece.rows for piece in self._index)

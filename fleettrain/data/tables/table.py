@@ -35,10 +35,10 @@ class Frame(Protocol):
     def columns(self) -> Any: ...
 
 
-Source = Paths | Frame | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+TableSource = Paths | Frame | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-class Table:
+class TableFiles:
     """Some columns of one or more files, each of which may order them as it likes.
 
     Args:
@@ -53,7 +53,7 @@ class Table:
 
     def __init__(
         self,
-        source: Source,
+        source: TableSource,
         wanted: Sequence[str],
         *,
         carried: Sequence[str] = (),
@@ -93,11 +93,11 @@ class Table:
             return None
         return sum(file.count() for file in self.files)
 
-    def read(self) -> "Rows":
+    def read(self) -> "Records":
         """All rows."""
         return self._rows(piece for file in self.files for piece in file.start())
 
-    def head(self, count: int) -> "Rows":
+    def head(self, count: int) -> "Records":
         """The first `count` rows, without reading the rest."""
 
         def pieces() -> Iterator[Piece]:
@@ -121,13 +121,13 @@ class Table:
             total = zlib.crc32(ascii(values).encode(), total)
         return {"the contents of the table": total}
 
-    def _rows(self, pieces: Iterable[Piece]) -> "Rows":
-        if not len(rows := Rows(pieces)):
+    def _rows(self, pieces: Iterable[Piece]) -> "Records":
+        if not len(rows := Records(pieces)):
             raise self.no_rows()
         return rows
 
 
-class Rows:
+class Records:
     """Decoded rows. Their errors name the file, the row and the column."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:

@@ -19,7 +19,7 @@ from fleettrain.data.tables.description import mismatch, slots_of
 from fleettrain.data.tables.epoch import PIECES_PER_WINDOW, Recycler, Request, epoch, join
 from fleettrain.data.tables.features import VERSION, Encoded, Features, blaming
 from fleettrain.data.tables.file import Piece
-from fleettrain.data.tables.table import Rows, Source, Table
+from fleettrain.data.tables.table import Records, TableFiles, TableSource
 from fleettrain.errors import ConfigError, DataError, check_counts, suggest
 
 Names = str | Iterable[str] | None
@@ -61,7 +61,7 @@ class Tabular(Reader):
 
     def __init__(
         self,
-        source: Source,
+        source: TableSource,
         label: Names = None,
         *,
         numeric: Names = None,
@@ -102,7 +102,7 @@ class Tabular(Reader):
         self.slots = _names("categorical and lists", slots_of(self._description))
         self._check_roles()
         self._features = Features(self._description, decimal)
-        self._table = Table(
+        self._table = TableFiles(
             source,
             [*self._features.names, *self._labels, *_names("weight", weight)],
             carried=self.keep,
@@ -243,7 +243,7 @@ def _check_choice(option: str, value: object, choices: Sequence[object]) -> None
         raise ConfigError(f"{option} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def _check_separator(sample: Rows, name: str) -> None:
+def _check_separator(sample: Records, name: str) -> None:
     """Refuse lists that would each pass for one value, as they are split by something else."""
 
     def plain(column: pa.Array) -> list[str]:

@@ -14,8 +14,8 @@ from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler
 from fleettrain.data.tables import cells
 from fleettrain.data.tables.classes import Classes
-from fleettrain.data.tables.table import Rows, Source, Table
-from fleettrain.data.text.encoded import Encoded
+from fleettrain.data.tables.table import Records, TableFiles, TableSource
+from fleettrain.data.text.encoded import Tokenized
 from fleettrain.data.text.masking import PADDING, Masker
 from fleettrain.data.text.tokenizer import Tokenizer, TokenizerSource
 from fleettrain.errors import ConfigError, DataError, check_counts
@@ -58,7 +58,7 @@ class Texts(Reader):
 
     def __init__(
         self,
-        source: Source,
+        source: TableSource,
         text: str | Sequence[str] = "text",
         label: str | None = None,
         *,
@@ -79,7 +79,7 @@ class Texts(Reader):
             raise ConfigError("with mask=, the hidden words are the labels. Leave label= out")
         check_counts(max_length=max_length)
         wanted = [*names, *(name for name in (label, weight) if name is not None)]
-        table = Table(source, wanted, columns=columns, quoted=quoted)
+        table = TableFiles(source, wanted, columns=columns, quoted=quoted)
         rows, self._name = table.read(), str(table)
         if words is None:
             words = _holds_lists(rows, names[0])
@@ -111,7 +111,7 @@ class Texts(Reader):
         if paired := len(names) == 2:
             texts = list(zip(texts, rows.text(names[1]), strict=True))
         chunks = (texts[n : n + _CHUNK_ROWS] for n in range(0, len(texts), _CHUNK_ROWS))
-        self._tokens = Encoded(chunks, self._tokenizer, self.max_length, paired, words)
+        self._tokens = Tokenized(chunks, self._tokenizer, self.max_length, paired, words)
         self._pad_id, self.num_cut = self._tokenizer.id_of("pad") or 0, self._tokens.cut
         self._report()
 
@@ -227,11 +227,11 @@ class Texts(Reader):
             )
 
 
-def _holds_lists(rows: Rows, column: str) -> bool:
+def _holds_lists(rows: Records, column: str) -> bool:
     return any(rows.map(column, lambda values: cells.is_list(values.type)))
 
 
-def _classes(rows: Rows, column: str, classes: Sequence[object] | None) -> Classes:
+def _classes(rows: Records, column: str, classes: Sequence[object] | None) -> Classes:
     if _holds_lists(rows, column):
         cause = "a text takes one label. If these are the tags of its words, pass words=True."
         raise rows.error(0, column, cause)
@@ -243,7 +243,7 @@ def _classes(rows: Rows, column: str, classes: Sequence[object] | None) -> Class
     return Classes(rows.text(column), error, classes)
 
 
-def _finite(rows: Rows, column: str, least: float = -np.inf) -> np.ndarray:
+def _finite(rows: Records, column: str, least: float = -np.inf) -> np.ndarray:
     values = rows.numbers(column).astype(np.float32)
     if (wrong := ~np.isfinite(values) | (values < least)).any():
         fault = "missing or infinite" if least < 0 else "missing, infinite or negative"
@@ -252,7 +252,7 @@ def _finite(rows: Rows, column: str, least: float = -np.inf) -> np.ndarray:
 
 
 def _tags(
-    rows: Rows, column: str, texts: list[list[str]], classes: Sequence[object] | None
+    rows: Records, column: str, texts: list[list[str]], classes: Sequence[object] | None
 ) -> Classes:
     """The tags of all words, end to end."""
     tags = rows.lists(column)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from fleettrain.data.remote import Location
 from fleettrain.data.tables import cells
-from fleettrain.data.tables.file import Columns, Piece, Run, TableFile, opened
+from fleettrain.data.tables.file import Columns, Piece, Segment, TableFile, opened
 from fleettrain.errors import ConfigError, DataError
 
 _CELL_BYTES = 8  # what a value takes once it is decoded, however well it was packed
@@ -19,7 +19,7 @@ _DICTIONARY_BYTES = 2  # a column that packs into less for each row is mostly re
 
 
 class Parquet(TableFile):
-    """A Parquet file. Each row group is a run, of which only the wanted columns are read."""
+    """A Parquet file. Each row group is a segment, of which only the wanted columns are read."""
 
     def __init__(self, path: Location) -> None:
         self.path = path
@@ -31,16 +31,16 @@ class Parquet(TableFile):
         return sum(self._rows)
 
     def start(self, most: int | None = None) -> Generator[Piece, None, None]:
-        for run in self.runs(most):
-            yield from run.pieces
+        for segment in self.segments(most):
+            yield from segment.pieces
 
-    def runs(self, most: int | None = None) -> list[Run]:
+    def segments(self, most: int | None = None) -> list[Segment]:
         row_bytes = self._row_bytes if self.count() else 1
         # Larger than those of text, which takes longer to decode than to hand over.
         step = most or max(4 * self.piece_bytes // row_bytes, 1)
         firsts = np.cumsum([0, *self._rows]).tolist()
         return [
-            Run(rows * row_bytes, self._group(group, firsts[group], step, row_bytes))
+            Segment(rows * row_bytes, self._group(group, firsts[group], step, row_bytes))
             for group, rows in enumerate(self._rows)
             if rows
         ]

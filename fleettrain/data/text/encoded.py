@@ -11,7 +11,7 @@ from fleettrain.data.text.tokenizer import Tokenizer
 from fleettrain.errors import ConfigError
 
 
-class Encoded:
+class Tokenized:
     """Tokenizes texts, pairs of texts, or lists of words, and pads any rows of them.
 
     Args:

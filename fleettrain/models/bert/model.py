@@ -22,7 +22,7 @@ from fleettrain.models.bert.layers import BertBlock, Embeddings, TagHead, TextHe
 from fleettrain.models.bert.tokens import Packed, Padded
 from fleettrain.models.pretrained import Published
 
-Task: TypeAlias = Literal["classify", "tag", "mask", "encode"]
+BertTask: TypeAlias = Literal["classify", "tag", "mask", "encode"]
 
 _HEAD_SPEED = 20.0
 
@@ -56,7 +56,7 @@ class Bert(nn.Layer):
         self,
         num_classes: int | None = None,
         *,
-        task: Task | None = None,
+        task: BertTask | None = None,
         tokenizer: TokenizerSource | None = None,
         dropout: float | None = None,
         lr: float | None = None,
@@ -98,7 +98,7 @@ class Bert(nn.Layer):
         name_or_folder: str | os.PathLike[str],
         num_classes: int | None = None,
         *,
-        task: Task | None = None,
+        task: BertTask | None = None,
         revision: str | None = None,
         seed: int = 0,
         **options: Any,

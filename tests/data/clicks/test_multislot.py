@@ -1,6 +1,6 @@
 import pytest
 
-from fleettrain.data import MultiSlot
+from fleettrain.data import MultiSlot, SlotText
 from fleettrain.data.clicks.slots import MAX_IDS_PER_SLOT
 from fleettrain.errors import ConfigError, DataError
 from tests.data.clicks.text_formats import read, save
@@ -14,6 +14,15 @@ def test_what_the_generator_writes(tmp_path):
     reader = MultiSlot(path, ["words", "tag"], label=None)
     assert reader.labelled is False
     assert read(reader) == [([], [[1926, 8, 17], [1]])]
+
+
+def test_two_usual_names_for_the_label_are_refused(tmp_path):
+    path, slots = save(tmp_path / "part", ["1 7 1 0 1 1"]), ["words", "click", "label"]
+    with pytest.raises(ConfigError, match="could each be the label"):
+        MultiSlot(path, slots)
+    assert read(MultiSlot(path, slots, ignore=["label"])) == [([], [[7]], 0)]
+    with pytest.raises(ConfigError, match="could each be the label"):
+        SlotText(save(tmp_path / "text", ["click:0 label:1 words:7"]), slots=["words"])
 
 
 def test_float_slots_join_in_order(tmp_path):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fleettrain.data.tables.classes import Classes
-from fleettrain.data.tables.table import Table
+from fleettrain.data.tables.table import TableFiles
 from fleettrain.errors import DataError
 
 TEXTS = ['say "hi", twice', "two\nlines", "", "具糕 Липи", "007"]
@@ -22,7 +22,7 @@ FRAME = pd.DataFrame({"text": TEXTS, "n": [1, 2, 3, 4, 5]})
 def read(tmp_path, content, *wanted, **options):
     path = tmp_path / "t.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Table(path, wanted, **options).read()
+    return TableFiles(path, wanted, **options).read()
 
 
 def test_every_format_gives_the_same_rows(tmp_path):
@@ -36,7 +36,7 @@ def test_every_format_gives_the_same_rows(tmp_path):
     sources = [(FRAME, 1), (pa.table(FRAME), 1), (FRAME.to_dict("records"), 1), (tmp_path, 5)]
     sources += [("memory://every-format", 5), ("memory://every-format/[a-d]", 4)]
     for source, copies in sources:
-        rows = Table(source, ["text", "n"], piece_bytes=7).read()
+        rows = TableFiles(source, ["text", "n"], piece_bytes=7).read()
         assert rows.text("text") == TEXTS * copies
         assert rows.numbers("n").tolist() == [1, 2, 3, 4, 5] * copies
 
@@ -111,7 +111,7 @@ def test_lists_in_every_spelling(tmp_path):
     pd.DataFrame({"x": wanted}).to_csv(tmp_path / "python")
     pd.read_parquet(tmp_path / "p").to_csv(tmp_path / "numpy")
     (tmp_path / "bars").write_text("n,x\n1,a b|c\n2,\n3,7\n")
-    assert Table(tmp_path, ["x"]).read().lists("x", "|") == wanted * 5
+    assert TableFiles(tmp_path, ["x"]).read().lists("x", "|") == wanted * 5
 
 
 def classes(labels, names=None):
