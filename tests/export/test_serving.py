@@ -150,11 +150,11 @@ def test_any_table_follows_from_its_difference(seed):
         pool = np.array([edge.min, -1, 0, 1, 5, edge.max])
         ids = np.append(pool[rng.random(6) < rng.random()], edge.max)
         rows = rng.choice(np.float32([0.0, -0.0, 1]), (len(ids) - 1, 1))
-        return increments.Table(ids, np.pad(rows, [(0, 1), (0, 0)]))
+        return increments.ExportedRows(ids, np.pad(rows, [(0, 1), (0, 0)]))
 
     old, new = table(), table()
     changed, removed = increments._difference(old, new)
-    found = increments._updated(old, increments.Table(*(a[changed] for a in new)), removed)
+    found = increments._updated(old, increments.ExportedRows(*(a[changed] for a in new)), removed)
     assert [array.tobytes() for array in found] == [array.tobytes() for array in new]
 
 
