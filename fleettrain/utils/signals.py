@@ -1,5 +1,6 @@
 """Putting off SIGTERM and Ctrl-C until the work is saved, or has reached a safe place."""
 
+import atexit
 import os
 import signal
 import threading
@@ -80,6 +81,9 @@ def uninterrupted() -> Iterator[None]:
 
 def leave(number: int) -> NoReturn:
     """End as the signal would have, but through the script's `finally` blocks."""
+    # Another host's launcher may be quicker than ours. If our own SIGTERM then came while Python
+    # shuts down, it would replace the exit code that says the run is saved.
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 

@@ -1,5 +1,6 @@
 """Checkpoints with several processes."""
 
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -112,6 +113,16 @@ def train_with_workers(folder):
 
 def test_sigterm_to_the_process_group_spares_data_workers_until_the_save(tmp_path):
     ((code, output),) = jobs.run([*jobs.command(train_with_workers), tmp_path], check=False)
+    assert (code, Series(tmp_path).steps()) == (143, [3]), output
+
+
+def terminate_twice(folder):
+    atexit.register(signal.raise_signal, signal.SIGTERM)  # as from a launcher that is late
+    runs.run(Checkpoint(folder), runs.At(3, lambda state: signal.raise_signal(signal.SIGTERM)))
+
+
+def test_a_sigterm_after_the_save_does_not_hide_that_the_run_was_saved(tmp_path):
+    ((code, output),) = jobs.run([*jobs.command(terminate_twice), tmp_path], check=False)
     assert (code, Series(tmp_path).steps()) == (143, [3]), output
 
 
