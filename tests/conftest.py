@@ -1,5 +1,6 @@
 import os
 import signal
+import zlib
 
 import pytest
 
@@ -8,6 +9,27 @@ os.environ.setdefault("FLEETTRAIN_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # A shell starts background commands with Ctrl-C ignored, which the tests' jobs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def seed_by(name):
+    """Initial weights come from the global generators, which a process starts at random.
+
+    Seeded by name, a test draws the same whichever tests ran before it. TEST_SEED gives other
+    draws, to see whether a test passes by luck.
+    """
+    from fleettrain.core.seeding import seed_all
+
+    seed_all(zlib.crc32(name.encode()), int(os.environ.get("TEST_SEED", 0)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    seed_by(fixturedef.argname)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    seed_by(item.nodeid)
 
 
 @pytest.fixture(autouse=True)
