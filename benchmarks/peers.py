@@ -8,7 +8,10 @@ from benchmarks.harness import Side
 from fleettrain.cpu.cores import own_cores
 from fleettrain.cpu.tuning import mkl_cpu_type
 
-MKL = mkl_cpu_type(Path("/proc/cpuinfo").read_text())
+_CPU = Path("/proc/cpuinfo").read_text()
+MKL = mkl_cpu_type(_CPU)
+#: The precisions that this CPU has instructions for. Emulated bfloat16 would compare nothing.
+PRECISIONS = ["float32", *["bfloat16"] * bool({"avx512_bf16", "amx_bf16"} & set(_CPU.split()))]
 
 
 def threads(count=None):
