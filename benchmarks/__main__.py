@@ -13,11 +13,12 @@ from benchmarks import (
     recompute_memory,
     resnet,
     servers,
+    strategies,
     table_memory,
     tabular,
 )
 
-TRAINING = [mlp, resnet, ctr, servers, lookups, floors]
+TRAINING = [mlp, resnet, ctr, servers, strategies, lookups, floors]
 PARTS = [jpeg_loading, parsing, tabular, checkpoint_stall, recompute_memory, table_memory, export]
 
 harness.main(*(module.comparisons for module in TRAINING + PARTS))

@@ -1,4 +1,4 @@
-"""Draw the results that have a target: `python -m benchmarks.chart results.json chart.png`."""
+"""Draw the results that have a target: `python -m benchmarks.chart chart.png results.json...`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 
 def draw(rows, path):
-    rows = [row for row in rows if row["target"]][::-1]
+    rows = [row for row in rows if row["target"] and row["ratio"]][::-1]
     figure, axes = plt.subplots(figsize=(10, 0.3 * len(rows) + 1.2), layout="constrained")
     names = [f"{row['work']}  |  {row['side']}" for row in rows]
     colours = ["#2a7ab0" if row["ratio"] >= row["target"] else "#d98324" for row in rows]
@@ -28,4 +28,5 @@ def draw(rows, path):
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2])
+    chart, *results = sys.argv[1:]
+    draw([row for path in results for row in json.loads(Path(path).read_text())], chart)

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import harness, peers
 
-ROWS, HELD_OUT, BATCH, BUCKETS = 200_000, 40_000, 1024, 1_000_001
+ROWS, HELD_OUT, BATCH, BUCKETS = 200_000, 20_000, 1024, 1_000_001
 SIZES = [26 * 16 + 13, 400, 400, 400]
 
 
@@ -24,16 +24,23 @@ def click_logs(options, rows=ROWS):
     return {name: str(path) for name, path in paths.items()}
 
 
-def with_fleettrain(train, val, device):
+def with_fleettrain(train, val, device, precision="float32"):
     import paddle
 
     from fleettrain import Trainer
+    from fleettrain.callbacks import AMP
     from fleettrain.data import Criteo
     from fleettrain.models import MultiSlotCTR
 
     paddle.seed(0)
-    trainer = Trainer(MultiSlotCTR(), device=device)
-    seconds, _ = peers.timed(lambda: trainer.fit(Criteo(train), batch_size=BATCH))
+    model, callbacks = MultiSlotCTR(), [] if precision == "float32" else [AMP(dtype=precision)]
+
+    def fit():
+        trainer = Trainer(model, callbacks=callbacks, device=device)
+        trainer.fit(Criteo(train), batch_size=BATCH)
+        return trainer
+
+    seconds, trainer = peers.timed(fit)
     return {"seconds": seconds, "auc": trainer.evaluate(Criteo(val), BATCH)["auc"]}
 
 
@@ -48,8 +55,8 @@ def per_line_batches(path):
             yield np.float32(dense), np.array(ids), np.float32([[int(row[0])] for row in rows])
 
 
-def arrow_batches(path):
-    """A vectorised reader, as a PyTorch user who cares for speed writes it."""
+def arrow_batches(path, batch_size=BATCH):
+    """A vectorised reader, as a user who cares for speed writes it."""
     import pandas as pd
     import pyarrow as pa
     from pyarrow import csv
@@ -68,8 +75,8 @@ def arrow_batches(path):
             hashes = pd.util.hash_array(column.dictionary.to_numpy(False), categorize=False)
             ids[:, slot] = ((hashes + slot) % BUCKETS)[column.indices.to_numpy()]
         dense = np.log1p(numbers[:, 1:].clip(0))
-        for start in range(0, len(block), BATCH):
-            rows = slice(start, start + BATCH)
+        for start in range(0, len(block), batch_size):
+            rows = slice(start, start + batch_size)
             yield dense[rows], ids[rows], numbers[rows, :1]
 
 
@@ -80,40 +87,51 @@ def held_out_auc(batches, score):
     return roc_auc_score(*map(np.concatenate, zip(*pairs, strict=True)))
 
 
-def with_paddlerec_loop(train, val, device):
+def with_paddle_loop(train, val, device, vectorised):
+    """With `vectorised`, PyTorch's reader and its one look-up. Otherwise as PaddleRec writes it."""
     import paddle
+    import pandas  # noqa: F401 (imports are not timed)
+    import pyarrow.csv  # noqa: F401
     from paddle import nn
 
     from benchmarks.mlp import paddle_mlp
 
     deep = paddle_mlp(device, [*SIZES, 1])
     table = nn.Embedding(BUCKETS, 16, sparse=True, weight_attr=nn.initializer.Uniform(-0.01, 0.01))
-    optimizer = paddle.optimizer.Adam(parameters=[table.weight, *deep.parameters()], lazy_mode=True)
+    optimizers = [
+        paddle.optimizer.Adam(parameters=table.parameters(), lazy_mode=True),
+        paddle.optimizer.Adam(parameters=deep.parameters(), use_multi_tensor=vectorised),
+    ]
+    batches = arrow_batches if vectorised else per_line_batches
 
     def logit(dense, ids):
-        slots = [table(paddle.to_tensor(np.ascontiguousarray(slot))) for slot in ids.T]
+        if vectorised:
+            slots = [table(paddle.to_tensor(ids)).flatten(1)]
+        else:
+            slots = [table(paddle.to_tensor(np.ascontiguousarray(slot))) for slot in ids.T]
         return deep(paddle.concat([*slots, paddle.to_tensor(dense)], 1))
 
     def fit():
-        for dense, ids, label in per_line_batches(train):
+        for dense, ids, label in batches(train):
             target = paddle.to_tensor(label)
             nn.functional.binary_cross_entropy_with_logits(logit(dense, ids), target).backward()
-            optimizer.step()
-            optimizer.clear_grad(set_to_zero=False)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.clear_grad(set_to_zero=False)
 
     seconds, _ = peers.timed(fit)
-    auc = held_out_auc(per_line_batches(val), lambda *row: logit(*row).numpy())
+    auc = held_out_auc(batches(val), lambda *row: logit(*row).numpy())
     return {"seconds": seconds, "auc": auc}
 
 
-def with_pytorch(train, val, device):
+def with_pytorch(train, val, device, precision):
     import pandas  # noqa: F401 (imports are not timed)
     import pyarrow.csv  # noqa: F401
     import torch
     from torch import nn
 
     torch.manual_seed(0)
-    torch.set_default_device("cuda" if device == "gpu" else "cpu")
+    torch.set_default_device(place := "cuda" if device == "gpu" else "cpu")
     table = nn.Embedding(BUCKETS, 16, sparse=True)
     nn.init.uniform_(table.weight, -0.01, 0.01)
     hidden = [x for pair in pairwise(SIZES) for x in (nn.Linear(*pair), nn.ReLU())]
@@ -124,7 +142,9 @@ def with_pytorch(train, val, device):
     ]
 
     def logit(dense, ids):
-        return deep(torch.cat([table(torch.as_tensor(ids)).flatten(1), torch.as_tensor(dense)], 1))
+        features = torch.cat([table(torch.as_tensor(ids)).flatten(1), torch.as_tensor(dense)], 1)
+        with torch.autocast(place, torch.bfloat16, enabled=precision == "bfloat16"):
+            return deep(features).float()
 
     def fit():
         for dense, ids, label in arrow_batches(train):
@@ -140,17 +160,23 @@ def with_pytorch(train, val, device):
 
 
 def comparisons(options):
-    job, same = {**click_logs(options), "device": options.device}, peers.threads()
-    yield harness.Comparison(
-        "CTR network, Criteo text",
-        [
-            harness.Side("fleettrain", with_fleettrain, job, same),
-            *peers.paddle_sides("a PaddleRec-style loop", with_paddlerec_loop, job, 3, None),
-            harness.Side("PyTorch, SparseAdam", with_pytorch, job, same, target=2),
-        ],
-        same={"auc": 0.01},
-        repeats=3,
-    )
+    same = peers.threads()
+    for precision in peers.PRECISIONS:
+        if not harness.wanted(options, title := f"CTR network from text, {precision}"):
+            continue
+        files = {**click_logs(options), "device": options.device}
+        job = {**files, "precision": precision}
+        ours = harness.Side("fleettrain", with_fleettrain, job, same)
+        sides = [ours, peers.cold(ours), harness.Side("PyTorch", with_pytorch, job, same, target=3)]
+        if precision == "float32":  # Paddle's CPU kernels have no other
+            good, usual = {**files, "vectorised": True}, {**files, "vectorised": False}
+            sides += peers.paddle_sides(
+                "the same loop in Paddle", with_paddle_loop, good, None, None
+            )
+            sides += peers.paddle_sides(
+                "PaddleRec's way", with_paddle_loop, usual, 3, None, extra=True
+            )
+        yield harness.Comparison(title, sides, same={"auc": 0.01})
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ def bare_steps(work, device):
 
 
 def comparisons(options):
+    if not options.extras:
+        return
     device, same = {"device": options.device}, peers.threads()
     ours = {
         "MLP": (mlp.with_fleettrain, device),

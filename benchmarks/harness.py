@@ -14,22 +14,51 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import report
+
 ROOT = Path(__file__).parent.parent
+Figures = dict[str, float]
 
 
 @dataclass
 class Side:
     name: str
-    function: Callable[..., dict[str, float]]
+    function: Callable[..., Figures]
     arguments: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     python: str = sys.executable
     target: float | None = None  # how many times faster than this side fleettrain should be
+    extra: bool = False  # whether it runs only with --extras
+    cold: bool = False  # whether it runs once, and finds no compiled kernels
+
+
+def in_a_fresh_process(side: Side) -> Figures:
+    module = sys.modules[side.function.__module__].__spec__
+    assert module, "run a benchmark with python -m"
+    with tempfile.TemporaryDirectory() as folder:
+        result, cache = Path(folder, "result"), {"NUMBA_CACHE_DIR": folder} if side.cold else {}
+        call = [module.name, side.function.__name__, json.dumps(side.arguments), result]
+        done = subprocess.run(
+            [side.python, "-m", "benchmarks.harness", *call],
+            env={**os.environ, "PYTHONPATH": str(ROOT), **side.variables, **cache},
+            capture_output=True,
+            text=True,
+            timeout=1800,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{side.name} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+        return json.loads(result.read_text())
+
+
+def in_this_process(side: Side) -> Figures:
+    """For sides that leave nothing behind, and take less time than starting Python."""
+    return side.function(**side.arguments)
 
 
 @dataclass
@@ -38,88 +67,71 @@ class Comparison:
     sides: list[Side]  # fleettrain first
     #: Figures that must agree with fleettrain's, and by how much they may differ.
     same: dict[str, float] = field(default_factory=dict)
-    #: Figures in which a side may fall behind fleettrain, but not beat it by more than this.
-    no_worse: dict[str, float] = field(default_factory=dict)
     repeats: int | None = None  # fewer than --repeats, for slow work
+    run: Callable[[Side], Figures] = in_a_fresh_process
 
 
-def run_once(side: Side) -> dict[str, float]:
-    module = sys.modules[side.function.__module__].__spec__
-    assert module, "run a benchmark with python -m"
-    with tempfile.NamedTemporaryFile("r") as result:
-        call = [module.name, side.function.__name__, json.dumps(side.arguments), result.name]
-        done = subprocess.run(
-            [side.python, "-m", "benchmarks.harness", *call],
-            env={**os.environ, "PYTHONPATH": str(ROOT), **side.variables},
-            capture_output=True,
-            text=True,
-            timeout=1800,
-        )
-        if done.returncode:
-            raise RuntimeError(f"{side.name} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-        return json.load(result)
-
-
-def compare(comparison: Comparison, repeats: int) -> list[dict[str, Any]]:
-    repeats = min(repeats, comparison.repeats or repeats)
-    rounds = [[run_once(side) for side in comparison.sides] for _ in range(repeats)]
+def compare(comparison: Comparison, repeats: int, extras: bool) -> list[dict[str, Any]]:
+    sides = [side for side in comparison.sides if extras or not side.extra]
+    all_runs: list[list[Figures]] = [[] for _ in sides]
+    for _ in range(min(repeats, comparison.repeats or repeats)):
+        for side, runs in zip(sides, all_runs, strict=True):
+            if not (side.cold and runs):
+                runs.append(comparison.run(side))
     rows: list[dict[str, Any]] = []
-    for side, runs in zip(comparison.sides, zip(*rounds, strict=True), strict=True):
+    for side, runs in zip(sides, all_runs, strict=True):
         seconds = [run["seconds"] for run in runs]
         figures = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         ours = rows[0]["figures"] if rows else figures
+        differs = [n for n, gap in comparison.same.items() if not abs(figures[n] - ours[n]) <= gap]
         rows.append(
             {
                 "work": comparison.title,
                 "side": side.name,
                 "figures": figures,
                 "spread": [min(seconds), max(seconds)],
-                "ratio": figures["seconds"] / ours["seconds"],
+                # Times say nothing about sides that did different work.
+                "ratio": figures["seconds"] / ours["seconds"] if rows and not differs else None,
                 "target": side.target,
-                "differs": [
-                    name
-                    for name, allowed in comparison.same.items()
-                    if not abs(figures[name] - ours[name]) <= allowed
-                ]
-                + [
-                    n for n, more in comparison.no_worse.items() if not figures[n] <= ours[n] + more
-                ],
+                "differs": differs,
             }
         )
     return rows
 
 
-def show(rows: list[dict[str, Any]]) -> None:
-    print(f"\n{rows[0]['work']}")
-    for row in rows:
-        figures, (low, high) = dict(row["figures"]), row["spread"]
-        line = f"  {row['side']:42} {figures.pop('seconds'):8.3f} s ({low:.3f}-{high:.3f})"
-        line += f" {row['ratio']:6.2f}x"
-        if row["target"]:
-            line += f" [{'met' if row['ratio'] >= row['target'] else 'MISSED'} {row['target']:g}x]"
-        line += "".join(f"  {name} {value:.5g}" for name, value in figures.items())
-        print(line + "".join(f"  DIFFERS in {name}" for name in row["differs"]), flush=True)
+def wanted(options: argparse.Namespace, title: str) -> bool:
+    """Whether --only lets a comparison run. Ask before writing its data."""
+    return any(part.lower() in title.lower() for part in options.only)
 
 
 def main(*sources: Callable[[argparse.Namespace], Iterable[Comparison]]) -> None:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--only", default="", help="run the comparisons with this in their title")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the titles to run")
+    parser.add_argument("--extras", action="store_true", help="add weaker peers and more shapes")
+    parser.add_argument("--no-cold", action="store_true", help="leave out the runs that compile")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG files in class folders")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    results = []
+    parser.add_argument(
+        "--old-python",
+        default=ROOT / ".venv-2.6-cpu/bin/python",
+        help="a Python with paddlepaddle==2.6.2, for Paddle's own server",
+    )
+    options, results, started = parser.parse_args(), [], time.monotonic()
+    print(report.HEADER, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)  # for generated data
         for comparison in (comparison for source in sources for comparison in source(options)):
-            if options.only.lower() in comparison.title.lower():
-                show(rows := compare(comparison, options.repeats))
-                results += rows
+            if wanted(options, comparison.title):
+                comparison.sides = [s for s in comparison.sides if not (s.cold and options.no_cold)]
+                results += (rows := compare(comparison, options.repeats, options.extras))
+                print(*report.lines(rows), sep="\n", flush=True)
                 if options.json:
                     options.json.write_text(json.dumps(results, indent=1))
+    print(f"That took {time.monotonic() - started:.0f} s.", file=sys.stderr)
     if any(row["differs"] for row in results):
-        sys.exit("the sides did not learn equally well")
+        sys.exit("The sides did not learn equally well.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import harness
 
-ROWS, BATCH, SIZE = 6400, 32, 224
+ROWS, BATCH, SIZE = 1920, 32, 224
 
 
 def write_photos(folder, count=100):
@@ -28,7 +28,8 @@ def photo_list(options, rows):
     """Write a list of `rows` lines that repeats the files of --photos, or synthetic ones."""
     from fleettrain.data import ImageFolder
 
-    photos = ImageFolder(options.photos or write_photos(options.scratch / "photos"))
+    folder = options.photos or options.scratch / "photos"
+    photos = ImageFolder(folder if options.photos or folder.exists() else write_photos(folder))
     lines = islice(cycle(zip(photos.paths, photos.labels, strict=True)), rows)
     path = options.scratch / f"photos-{rows}.txt"
     path.write_text("".join(f"{name} {label}\n" for name, label in lines))
@@ -97,9 +98,12 @@ def with_data_loader(path):
 
 
 def comparisons(options):
+    title = f"JPEG loading, {ROWS} {'photos' if options.photos else 'synthetic photos'}"
+    if not harness.wanted(options, title):
+        return
     arguments = {"path": photo_list(options, ROWS)}
     yield harness.Comparison(
-        f"JPEG loading, {ROWS} {'photos' if options.photos else 'synthetic photos'}",
+        title,
         [
             harness.Side("fleettrain", with_fleettrain, arguments),
             harness.Side("paddle.io.DataLoader, cv2", with_data_loader, arguments, target=2),

@@ -1,12 +1,13 @@
 """An MLP on arrays in memory, and the Trainer's own cost beside a hand-written loop."""
 
 import itertools
+import math
 
 import numpy as np
 
 from benchmarks import harness, peers
 
-ROWS, BATCH, EPOCHS = 60_000, 64, 3
+ROWS, BATCH, EPOCHS = 60_000, 64, 2
 
 
 def digits_like(rows, width=784, classes=10):
@@ -37,7 +38,21 @@ def with_fleettrain(device):
     return {"seconds": seconds, "loss": history[-1]["loss"]}
 
 
-def with_paddle_model(device):
+class Slices:
+    """Batches cut from the arrays with one index each, in a new order at every epoch."""
+
+    def __init__(self, arrays, convert):
+        self.arrays, self.convert, self.rng = arrays, convert, np.random.default_rng(0)
+
+    def __len__(self):
+        return math.ceil(ROWS / BATCH)
+
+    def __iter__(self):
+        for rows in np.split(self.rng.permutation(ROWS), range(BATCH, ROWS, BATCH)):
+            yield [self.convert(array.take(rows, 0)) for array in self.arrays]
+
+
+def with_paddle_model(device, sliced):
     import paddle
 
     net, (x, y) = paddle_mlp(device), digits_like(ROWS)
@@ -49,12 +64,15 @@ def with_paddle_model(device):
         def __getitem__(self, row):
             return x[row], y[row : row + 1]
 
-    loader = paddle.io.DataLoader(Rows(), batch_size=BATCH, shuffle=True)
-    optimizer = paddle.optimizer.Adam(parameters=net.parameters())
+    if sliced:
+        loader = Slices([x, y[:, None]], paddle.to_tensor)
+    else:
+        loader = paddle.io.DataLoader(Rows(), batch_size=BATCH, shuffle=True)
+    optimizer = paddle.optimizer.Adam(parameters=net.parameters(), use_multi_tensor=sliced)
     return peers.fit_with_paddle_model(net, optimizer, loader, EPOCHS)
 
 
-def with_lightning(device):
+def with_lightning(device, sliced):
     import torch
     from torch import nn
 
@@ -63,14 +81,17 @@ def with_lightning(device):
     for layer in net[::2]:  # Paddle's first weights
         nn.init.xavier_uniform_(layer.weight)
         nn.init.zeros_(layer.bias)
-    rows = torch.utils.data.TensorDataset(*map(torch.from_numpy, digits_like(ROWS)))
-    loader = torch.utils.data.DataLoader(rows, BATCH, shuffle=True)
+    if sliced:
+        loader = Slices(digits_like(ROWS), torch.from_numpy)
+    else:
+        rows = torch.utils.data.TensorDataset(*map(torch.from_numpy, digits_like(ROWS)))
+        loader = torch.utils.data.DataLoader(rows, BATCH, shuffle=True)
     return peers.fit_with_lightning(
         net, lambda parameters: torch.optim.Adam(parameters, fused=True), loader, EPOCHS, device
     )
 
 
-WIDE, WIDE_BATCH, WIDE_STEPS = (784, 768, 512, 10), 96, 100
+WIDE, WIDE_BATCH, WIDE_STEPS = (784, 768, 512, 10), 96, 60
 
 
 def overhead(device, by_hand):
@@ -105,13 +126,19 @@ def overhead(device, by_hand):
 
 def comparisons(options):
     device = {"device": options.device}
-    same = peers.threads()
+    same, by_row, sliced = peers.threads(), {**device, "sliced": False}, {**device, "sliced": True}
+    ours = harness.Side("fleettrain", with_fleettrain, device, same)
     yield harness.Comparison(
         "MLP, arrays",
         [
-            harness.Side("fleettrain", with_fleettrain, device, same),
-            *peers.paddle_sides("paddle.Model", with_paddle_model, device, 2, 3),
-            harness.Side("Lightning", with_lightning, device, same, target=2),
+            ours,
+            peers.cold(ours),
+            *peers.paddle_sides("paddle.Model, slices", with_paddle_model, sliced, None, None),
+            *peers.paddle_sides("paddle.Model, DataLoader", with_paddle_model, by_row, 2.5, 3),
+            harness.Side("Lightning, slices", with_lightning, sliced, same),
+            harness.Side(
+                "Lightning, DataLoader", with_lightning, by_row, same, target=2, extra=True
+            ),
         ],
         same={"loss": 0.03},
     )

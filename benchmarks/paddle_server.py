@@ -19,6 +19,13 @@ from itertools import islice
 from pathlib import Path
 
 SLOTS, COUNTS, DIM, HIDDEN = 26, 13, 16, (400, 400, 400)
+# By default a worker sums a dozen gradients into one update, and after one epoch reaches an AUC of
+# 0.61 in place of 0.76. Naming any flag drops the four that Paddle sets, so they are repeated.
+EVERY_UPDATE = (
+    "-pserver_push_dense_merge_limit=0 -pserver_push_sparse_merge_limit=1 "
+    "-max_body_size=314217728 -bthread_concurrency=40 "
+    "-socket_max_unwritten_bytes=2048000000 -max_connection_pool_size=1950"
+)
 
 
 def parse(line):
@@ -99,6 +106,7 @@ def job(val, batch_size, epochs, threads):
     rank, workers = fleet.worker_index(), fleet.worker_num()
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
+    fleet.fleet._runtime_handle.ps_desc_builder.ps_desc.init_gflags = EVERY_UPDATE
     fleet.init_worker()
     dataset = paddle.distributed.QueueDataset()
     pipe = shlex.join([sys.executable, __file__, "convert"])

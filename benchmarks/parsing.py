@@ -1,4 +1,7 @@
-"""Each click-log reader against a per-line Python reader, and its memory as the file grows."""
+"""Each click-log reader against pyarrow or per-line Python, and its memory as the file grows.
+
+pyarrow can read only Criteo's format. It gets every core, and ours parses on one.
+"""
 
 import random
 import time
@@ -6,9 +9,10 @@ from itertools import islice
 
 from benchmarks import harness
 from benchmarks.click_text import FORMATS, python_batches
+from benchmarks.ctr import arrow_batches
 from fleettrain.data.plan import Plan
 
-SPEED_MEGABYTES = 200
+SPEED_MEGABYTES = 40
 MEMORY_MEGABYTES = (100, 1000)
 
 
@@ -32,7 +36,8 @@ def measure(batches):
         rows += len(labels)
         clicks += labels.tolist().count(1)
     seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
-    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "rows": rows, "clicks": clicks}
+    rate = rows / seconds
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "rows_per_s": rate, "clicks": clicks}
 
 
 def with_fleettrain(name, path, batch_size):
@@ -45,22 +50,24 @@ def with_python(name, path, batch_size):
     return measure(lambda: (batch[-1] for batch in python_batches(path, parse, batch_size)))
 
 
+def with_pyarrow(name, path, batch_size):
+    return measure(lambda: (batch[-1][:, 0] for batch in arrow_batches(path, batch_size)))
+
+
 def comparisons(options):
-    def wanted(title):  # asked before writing a large file
-        return options.only.lower() in title.lower()
-
     for name in FORMATS:
-        for batch_size in (32, 1024):
-            if wanted(title := f"Parsing {name}, batches of {batch_size}"):
+        for batch_size in (1024, 32) if options.extras else (1024,):
+            if harness.wanted(options, title := f"Parsing {name}, batches of {batch_size}"):
                 path = write(options.scratch / "parsing", name, SPEED_MEGABYTES)
-                arguments = {"name": name, "path": path, "batch_size": batch_size}
+                job = {"name": name, "path": path, "batch_size": batch_size}
                 sides = [
-                    harness.Side("fleettrain, shuffled", with_fleettrain, arguments),
-                    harness.Side("per-line Python, in order", with_python, arguments, target=10),
+                    harness.Side("fleettrain, shuffled", with_fleettrain, job),
+                    *[harness.Side("pyarrow, in order", with_pyarrow, job)] * (name == "Criteo"),
+                    harness.Side("per-line Python, in order", with_python, job, target=10),
                 ]
-                yield harness.Comparison(title, sides, same={"rows": 0, "clicks": 0}, repeats=3)
+                yield harness.Comparison(title, sides, {"clicks": 0}, run=harness.in_this_process)
 
-        if wanted(title := f"Reader memory, {name}"):
+        if options.extras and harness.wanted(options, title := f"Reader memory, {name}"):
             sides = []
             for megabytes in MEMORY_MEGABYTES:
                 path = write(options.scratch / f"parsing-{megabytes}", name, megabytes)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import Side
@@ -20,15 +21,20 @@ def threads(count=None):
     return dict.fromkeys(["FLEETTRAIN_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], count)
 
 
-def paddle_sides(name, function, arguments, tuned, stock):
-    """A Paddle peer as it comes, and with the MKL setting where this CPU has one."""
+def cold(side):
+    """`side` as it runs for the first time after an install, when it compiles its kernels."""
+    return replace(side, name=f"{side.name}, first run", target=None, cold=True)
+
+
+def paddle_sides(name, function, arguments, tuned, stock, extra=False):
+    """A Paddle peer with the MKL setting where this CPU has one, and as an extra without it."""
     variables = threads()
     if not MKL or arguments["device"] != "cpu":
-        return [Side(name, function, arguments, variables, target=tuned)]
+        return [Side(name, function, arguments, variables, target=tuned, extra=extra)]
     with_mkl = {**variables, "MKL_DEBUG_CPU_TYPE": MKL}
     return [
-        Side(f"{name}, tuned", function, arguments, with_mkl, target=tuned),
-        Side(f"{name}, stock", function, arguments, variables, target=stock),
+        Side(f"{name}, tuned", function, arguments, with_mkl, target=tuned, extra=extra),
+        Side(f"{name}, stock", function, arguments, variables, target=stock, extra=True),
     ]
 
 

@@ -11,9 +11,6 @@ from benchmarks.paddle_server import with_paddle_server
 from tests import jobs
 from tests.strategies.ps_jobs import with_servers
 
-#: The CPU wheel of 2.6.2, which `make bench` installs. The GPU wheel needs a GPU for this job.
-OLD_PADDLE = harness.ROOT / ".venv-2.6-cpu/bin/python"
-
 
 def load_on_server():
     """The server's CPU seconds so far, and the bytes that have crossed loopback."""
@@ -56,25 +53,21 @@ def with_paddle(train, val):
 
 
 def comparisons(options):
-    if options.device != "cpu":
+    title = "CTR network, 1 server and 2 workers"
+    if options.device != "cpu" or not harness.wanted(options, title):
         return  # Paddle's server trains on the CPU
     files, one = click_logs(options), peers.threads(1)
-    tuned = [("tuned", {**one, "MKL_DEBUG_CPU_TYPE": peers.MKL}, None)] if peers.MKL else []
-    yield harness.Comparison(
-        "CTR network, 1 server and 2 workers",
-        [
-            harness.Side("fleettrain, async", with_fleettrain, {**files, "mode": "async"}, one),
-            harness.Side("fleettrain, sync", with_fleettrain, {**files, "mode": "sync"}, one),
-            *(
-                harness.Side(
-                    f"Paddle's server, {name}", with_paddle, files, own, OLD_PADDLE, target
-                )
-                for name, own, target in [*tuned, ("stock", one, 2)]
-            ),
-        ],
-        no_worse={"auc": 0.005},
-        repeats=3,
-    )
+    tuned = {**one, "MKL_DEBUG_CPU_TYPE": peers.MKL} if peers.MKL else one
+    peer = {"function": with_paddle, "arguments": files, "python": options.old_python}
+    sides = [
+        harness.Side("fleettrain, async", with_fleettrain, {**files, "mode": "async"}, one),
+        harness.Side(
+            "fleettrain, sync", with_fleettrain, {**files, "mode": "sync"}, one, extra=True
+        ),
+        harness.Side("Paddle's server, tuned", variables=tuned, **peer),
+        harness.Side("Paddle's server, stock", variables=one, target=2, extra=True, **peer),
+    ]
+    yield harness.Comparison(title, sides, same={"auc": 0.01})
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from benchmarks import harness
 from benchmarks.harness import Comparison, Side
 from fleettrain import data
 
-ROWS = {"CSV": 1_000_000, "Parquet": 3_000_000}  # about a second each
+ROWS = {"CSV": 500_000, "Parquet": 1_000_000}
 BATCH = 1024
 # How many values each column draws from, about as in Avazu's 40 million rows.
 TOKENS = {"site_id": 4700, "site_domain": 7700, "site_category": 26, "app_id": 8500}
@@ -109,7 +109,7 @@ def comparisons(options):
         "Parquet": pq.write_table,
     }
     for name, write in writers.items():
-        if options.only.lower() not in (title := f"reading a table from {name}").lower():
+        if not harness.wanted(options, title := f"Tabular from {name}"):
             continue
         table = generate(ROWS[name])
         paths = {key: str(options.scratch / f"{key}.{name.lower()}") for key in ("small", "path")}
@@ -121,10 +121,9 @@ def comparisons(options):
             Side("pyarrow, decoding only", with_pyarrow, paths, target=0.67),
         ]
         if name == "CSV":
-            sides.append(
-                Side("pandas, with integer columns", with_pandas, {**paths, "as_text": False})
-            )
-        yield Comparison(title, sides, same={"clicks": 0})
+            as_numbers = {**paths, "as_text": False}
+            sides.append(Side("pandas, with integer columns", with_pandas, as_numbers, extra=True))
+        yield Comparison(title, sides, same={"clicks": 0}, run=harness.in_this_process)
 
 
 if __name__ == "__main__":
