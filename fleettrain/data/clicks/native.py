@@ -5,8 +5,6 @@ because every line in memory ends in a newline, no scan passes one, and `PADDING
 """
 
 import math
-import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +15,23 @@ from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
+from fleettrain.utils.jit import jit
+
 PADDING = 8
 TAB, NEWLINE, RETURN, SPACE, QUOTE, PLUS, COMMA, MINUS, POINT, ZERO, COLON, SEMICOLON = (
     b'\t\n\r "+,-.0:;'
 )
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _TENS = 10 ** np.arange(9, dtype=np.uint64)
 _LARGEST = np.uint64(2**64 - 1) // _TENS
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])
-_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 #: For the functions that kernels call.
 helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` at its first call, to run without the GIL and without allocating."""
-    # numba's cache notices a change to the kernel's own file, but not to the helpers in it.
-    function.__qualname__ += f"_{_CHECKSUM:x}"
-    try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:  # neither the install nor the home folder is writable
-        return numba.njit(function, nogil=True, **_OPTIONS)
+#: Compiles a function at its first call, to run without the GIL and without allocating.
+kernel = jit(uses=Path(__file__).parent, **_OPTIONS)
 
 
 def _loader(bits: int, result: Any) -> Any:

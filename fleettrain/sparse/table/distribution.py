@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import types
 
 from fleettrain.sparse.table.kernels import INTS, kernel
+from fleettrain.utils.jit import inline
 
 
 class Distribution(NamedTuple):
@@ -29,7 +29,7 @@ class Distribution(NamedTuple):
         _transform(values, rows, *self)
 
 
-@numba.njit(inline="always")
+@inline
 def _erfinv(y: float) -> float:
     """Winitzki's approximation, refined by Newton's method."""
     log = math.log(max(1 - y * y, 1e-16))

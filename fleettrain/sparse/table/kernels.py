@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
 
 from fleettrain.sparse.table.intrinsics import AHEAD, copy, prefetch
+from fleettrain.utils.jit import inline, jit
 
 
 def _input(dtype: Any, dimensions: int) -> Any:
@@ -22,10 +22,10 @@ _MOVES = 1 << 12  # rows at a time, so that moving them takes little memory
 
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
-    return numba.njit([arguments], nogil=True, cache=True, error_model="numpy")
+    return jit(*arguments, error_model="numpy")
 
 
-@numba.njit(inline="always")
+@inline
 def _mix(value: Any) -> Any:
     """SplitMix64's finaliser. Rows' first values depend on it, so it must not change."""
     x = np.uint64(value)
@@ -34,7 +34,7 @@ def _mix(value: Any) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
-@numba.njit(inline="always")
+@inline
 def _probe(index: np.ndarray, keys: np.ndarray, key: int) -> Any:
     """The place of `key` in an open-addressing index of positions in `keys`, or a free place."""
     mask = len(index) - 1
@@ -163,7 +163,7 @@ def add_rows(source: np.ndarray, take: np.ndarray, put: np.ndarray, rows: int) -
     return out
 
 
-@numba.njit([(MATRIX,)], nogil=True, cache=True, fastmath={"reassoc"})
+@jit(MATRIX, fastmath={"reassoc"})
 def squared_norm(values: np.ndarray) -> float:
     total, flat = 0.0, values.reshape(-1)
     for i in range(len(flat)):

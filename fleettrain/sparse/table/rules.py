@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import types
 
 from fleettrain.sparse.table.intrinsics import AHEAD, copy, prefetch
 from fleettrain.sparse.table.kernels import INTS, MATRIX, kernel
+from fleettrain.utils.jit import inline
 
 #: For each rule, Paddle's names of the values that it keeps for every weight.
 STATE = {
@@ -61,7 +61,7 @@ _OUT = types.float32[:, ::1]
 _BLOCK = 2048  # values at a time: enough to fill vector registers, and few enough to stay in cache
 
 
-@numba.njit(inline="always")
+@inline
 def _step(kind: int, settings: np.ndarray, block: np.ndarray, size: int) -> None:
     scale, low, high, l1, l2, keep, rate, beta1, beta2, epsilon, bound = settings
     g, w, m, v, peak = block[0], block[1], block[2], block[3], block[4]

@@ -3,7 +3,6 @@ import random
 import numpy as np
 
 from fleettrain.data import MultiSlot
-from fleettrain.data.clicks.native import kernel
 from tests.data.clicks.text_formats import random_float, read, save
 
 
@@ -21,8 +20,3 @@ def test_floats_round_as_python_does(tmp_path):
     path = save(tmp_path / "part", [f"1 {text}" for text in texts])
     rows = read(MultiSlot(path, {"x": "float32"}, label=None), 1000)
     assert [row[0][0] for row in rows] == np.float32([float(text) for text in texts]).tolist()
-
-
-def test_a_kernel_runs_where_it_cannot_be_cached():
-    # A function without a file has no cache folder, like one in a read-only install.
-    assert kernel(eval("lambda x: x + 1"))(1) == 2
