@@ -14,6 +14,16 @@ class _Redacted(Exception):
         super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
+class Advised(_Redacted):
+    """An error with many causes and one remedy, which ends each message, also a quoted one."""
+
+    advice: str
+
+    def __str__(self) -> str:
+        cause = super().__str__().replace(f". {self.advice}", "")
+        return f"{cause.rstrip('.')}. {self.advice}"
+
+
 class DataError(_Redacted, ValueError):
     """The data cannot be read, or does not fit the model."""
 
@@ -26,8 +36,10 @@ class CheckpointError(_Redacted, RuntimeError):
     """A checkpoint or saved model cannot be written, is damaged, or belongs to another model."""
 
 
-class PeerError(_Redacted, RuntimeError):
+class PeerError(Advised, RuntimeError):
     """Another process of the job is dead, frozen or missing."""
+
+    advice = "Look for the cause in that process's output, then start the job again"
 
 
 class NonFiniteError(FloatingPointError):

@@ -63,7 +63,7 @@ class AMP(Callback):
         self.level, self.dtype, self.evaluation = level, dtype, evaluation
         self.white_list, self.black_list = _names(white_list), _names(black_list)
         if both := self.white_list & self.black_list:
-            raise ConfigError(f"{min(both)!r} is on both of AMP's lists")
+            raise ConfigError(f"{min(both)!r} is on both of AMP's lists. Take it off one")
         self.init_scale, self.growth_interval = init_scale, growth_interval
         self.scale = float(init_scale)
         self.good_steps = 0  # since the scale last changed

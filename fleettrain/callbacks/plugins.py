@@ -25,11 +25,14 @@ def make_callback(name: str, /, **arguments: Any) -> "Callback":
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise ConfigError(f"the callback {name} cannot be built: {error}") from None
+        raise ConfigError(
+            f"the callback {name} cannot be built: {error}. Correct the arguments under its name"
+        ) from None
     callback = factory(**arguments)
     if not isinstance(callback, callbacks.Callback):
         raise ConfigError(
-            f"the plugin {name} gave a {type(callback).__name__}, not a fleettrain.Callback"
+            f"the plugin {name} gave a {type(callback).__name__}, not a fleettrain.Callback. "
+            "Point its entry point at a subclass of that"
         )
     return callback
 
@@ -51,4 +54,7 @@ def _find(name: str) -> Any:
     try:
         return entry.load()
     except Exception as error:
-        raise ConfigError(f"the plugin {name} ({entry.value}) does not load: {error!r}") from error
+        raise ConfigError(
+            f"the plugin {name} ({entry.value}) does not load: {error!r}. "
+            "Install it again, or correct its entry point"
+        ) from error

@@ -51,7 +51,10 @@ class Recompute(Callback):
             nested = any(name.startswith(f"{outer}.") for outer in chosen)
             if not nested and any(_matches(pattern, name, layer) for pattern in patterns):
                 if sparse_layers(layer):  # a second look-up would count as a second use
-                    raise ConfigError(f"{name} cannot be recomputed: it holds a sparse embedding")
+                    raise ConfigError(
+                        f"{name} cannot be recomputed: it holds a sparse embedding. "
+                        "Name only the dense layers in Recompute"
+                    )
                 chosen[name] = layer
         return chosen
 

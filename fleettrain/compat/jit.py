@@ -176,4 +176,7 @@ def to_onnx(prefix: str) -> None:
     )
     if done.returncode:
         said = done.stdout.partition("\n-----")[0].strip()[-1000:]  # without the C++ traceback
-        raise ConfigError(f"paddle2onnx cannot convert this model:\n{said}")
+        raise ConfigError(
+            "paddle2onnx cannot convert this model. Replace the operation that it names, or leave "
+            f".onnx off the path. It said:\n{said}"
+        )

@@ -130,7 +130,7 @@ def _convert(action: argparse.Action, value: Any, where: str) -> Any:
     if value is None:
         if action.default is None and not action.required:
             return None
-        raise ConfigError(f"{where} has no value")
+        raise ConfigError(f"{where} has no value. Give it one, or remove the key")
     if action.nargs == 0 or action.type is bool:
         kind = bool if action.const is None else type(action.const)
         kind = int if isinstance(action, argparse._CountAction) else kind

@@ -80,9 +80,14 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        raise ConfigError(
+            f"cannot read {path}: {error.strerror}. Check the path, and that you may read it"
+        ) from None
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB")
+        raise ConfigError(
+            f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB. "
+            "Keep long lists in a file of their own"
+        )
     try:
         settings = yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -92,10 +97,13 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"{path}{line}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(
-            f"{path} is not UTF-8 text: {error.reason} at position {error.position}"
+            f"{path} is not UTF-8 text: {error.reason} at position {error.position}. "
+            "Save it as UTF-8"
         ) from None
     except (ValueError, LookupError, AttributeError) as error:  # a tag as in `!!bool 3` raises any
-        raise ConfigError(f"{path} cannot be read: {error}") from None
+        raise ConfigError(
+            f"{path} cannot be read: {error}. Write it with plain keys and values"
+        ) from None
     if settings is not None and not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon")
     return settings or {}

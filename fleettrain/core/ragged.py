@@ -65,20 +65,29 @@ def _for_tensors() -> Any:
 
 def _chosen(shape: list[int], slots: Any) -> list[int]:
     if len(shape) != 2:
-        raise DataError(f"To pick slots, a Ragged needs lengths of [rows, slots], not {shape}.")
+        raise DataError(
+            f"To pick slots, a Ragged needs lengths of [rows, slots], not {shape}. "
+            "Give lengths a column for each slot."
+        )
     try:
         chosen = np.arange(shape[1])[slots if isinstance(slots, slice) else np.array(slots)]
     except IndexError:
         chosen = np.arange(0)
     if not chosen.size:
-        raise DataError(f"Cannot pick {slots!r} from a Ragged with slots 0 to {shape[1] - 1}.")
+        raise DataError(
+            f"Cannot pick {slots!r} from a Ragged with slots 0 to {shape[1] - 1}. "
+            "Pick within that range."
+        )
     return chosen.reshape(-1).tolist()
 
 
 def _picked(ids: np.ndarray, lengths: np.ndarray, slots: list[int]) -> tuple[Any, Any]:
     ends = lengths.cumsum().reshape(lengths.shape)
     if lengths.size and ends[-1, -1] != ids.size:
-        raise DataError(f"A Ragged's lengths do not add up to its {ids.size} ids.")
+        raise DataError(
+            f"A Ragged's lengths do not add up to its {ids.size} ids. "
+            "Count the ids of each row and slot in lengths."
+        )
     kept = lengths.take(slots, 1)
     shifts = np.repeat(ends.take(slots, 1).reshape(-1) - kept.cumsum(), kept.reshape(-1))
     return ids.reshape(-1)[shifts + np.arange(len(shifts))], kept

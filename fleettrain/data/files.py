@@ -31,12 +31,18 @@ def find_files(source: Paths) -> list[Location]:
         path = Path(name).expanduser()
         matches = [path] if path.exists() else [*map(Path, glob.glob(str(path), recursive=True))]
         if not matches:
-            raise DataError(f"{name}: no such file or folder")
+            raise DataError(
+                f"{name}: no such file or folder. "
+                "Check the path; a relative one starts from the working folder"
+            )
         for match in matches:
             if (len(names) == 1 and match == path) or not _hidden(match):
                 found.update(_walk(match.absolute()))
     if not found and not remote:
-        raise DataError(f"{', '.join(map(str, names)) or 'an empty list'}: no files, so no rows")
+        raise DataError(
+            f"{', '.join(map(str, names)) or 'an empty list'}: no files, so no rows. "
+            "Check the path; names that start with . or _ are skipped"
+        )
     return [*sorted(found), *sorted(remote, key=lambda file: file.url.split("/"))]
 
 
@@ -52,7 +58,10 @@ def _walk(path: Path) -> Iterator[Path]:
     elif path.is_file():
         yield path
     else:
-        raise DataError(f"{path}: not a regular file, so it cannot be read once per epoch")
+        raise DataError(
+            f"{path}: not a regular file, so it cannot be read once per epoch. "
+            "Write its contents to a file first"
+        )
 
 
 class TextFile:
@@ -77,7 +86,10 @@ class TextFile:
             with open_bytes(self.path, ahead) as stream:
                 yield gzip.GzipFile(fileobj=stream) if self.gzipped and unpack else stream
         except (OSError, EOFError, zlib.error) as error:
-            raise DataError(f"{self.path}: cannot be read: {error}") from error
+            raise DataError(
+                f"{self.path}: cannot be read: {error}. "
+                "Check that you may read it, and that it is whole"
+            ) from error
 
     def head(self, count: int) -> list[tuple[int, bytes]]:
         """Up to `count` lines from the start that are not blank, each with the offset after it."""
@@ -131,5 +143,5 @@ class TextFile:
             text += stream.readline(MAX_LINE_BYTES)
             if (length := len(text) - last_line) > MAX_LINE_BYTES:
                 cause = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
-                raise self.error(stream.tell() - length, cause)
+                raise self.error(stream.tell() - length, f"{cause}. Shorten or remove it")
         return text

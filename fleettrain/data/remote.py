@@ -26,7 +26,9 @@ class RemoteFile:
         try:
             return self._fs.cat_file(self._path, start=start, end=stop)
         except Exception as error:  # each file system has errors of its own
-            raise DataError(f"{self.url}: cannot be read: {error}") from error
+            raise DataError(
+                f"{self.url}: cannot be read: {error}. Check the URL, the network and your keys"
+            ) from error
 
 
 Location = Path | RemoteFile
@@ -91,9 +93,13 @@ def find_remote(url: str) -> list[RemoteFile]:
     except FileNotFoundError:
         matches = {}
     except Exception as error:  # each file system has errors of its own
-        raise DataError(f"{url}: cannot be listed: {error}") from error
+        raise DataError(
+            f"{url}: cannot be listed: {error}. Check the URL, the network and your keys"
+        ) from error
     if not matches:
-        raise DataError(f"{url}: no such file or folder")
+        raise DataError(
+            f"{url}: no such file or folder. Check the URL, and that your keys may list it"
+        )
     if any(info["size"] is None for info in found.values()):
         raise DataError(f"{url}: the server gives no size, so parts cannot be read. Download it.")
     return [

@@ -54,7 +54,10 @@ class Variables:
 
     def error(self, problem: str, *names: str) -> ConfigError:
         values = (f"{n}={self.text(n)[:200]}" if n in self else f"{n} is not set" for n in names)
-        return ConfigError(f"Cannot tell this process's role: {problem} ({'; '.join(values)}).")
+        return ConfigError(
+            f"Cannot tell this process's role: {problem} ({'; '.join(values)}). "
+            "Correct these variables, or unset them and start with `fleettrain launch`."
+        )
 
     def number(self, name: str, default: int | None = None, least: int = 0) -> int:
         if default is not None and name not in self:

@@ -117,7 +117,9 @@ class Files:
             with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as scratch:
                 yield Path(scratch)
         except OSError as error:
-            raise CheckpointError(f"cannot export to {self}: {error}") from error
+            raise CheckpointError(
+                f"cannot export to {self}: {error}. Check that it can be written to, and has room"
+            ) from error
 
     def publish(self, written: dict[str, Path], manifest: dict[str, Any]) -> None:
         """Put the files `written` in `scratch`, by suffix, in place of an earlier export."""

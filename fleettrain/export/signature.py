@@ -40,7 +40,10 @@ def input_specs(group: Group, fields: Fields, given: Any) -> tuple[Roles, Any]:
             "evaluate, predict or load first, or pass input_spec=[paddle.static.InputSpec(...)]"
         )
     if given is None and isinstance(inputs, str):
-        raise ConfigError("an exported model takes only tensors, but this one was given none")
+        raise ConfigError(
+            "an exported model takes only tensors, but this one was given none. "
+            "Give its inputs as InputSpec in input_spec="
+        )
     if not isinstance(inputs, (tuple, list, Mapping)):
         raise ConfigError(f"input_spec= takes a list or a dict of InputSpec, not {given!r:.80}")
     roles = fields.to_export(inputs)

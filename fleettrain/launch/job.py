@@ -74,7 +74,8 @@ class Job:
         if self.trainer_num and nodes > self.trainer_num + self.server_num:
             raise ConfigError(
                 f"{nodes} hosts are too many for server_num {self.server_num} and trainer_num "
-                f"{self.trainer_num}, which count the whole job"
+                f"{self.trainer_num}, which count the whole job. "
+                "Use fewer hosts, or more processes"
             )
 
 
@@ -98,7 +99,7 @@ def make_job(values: dict[str, Any], command: list[str], where: str) -> Job:
         raise ConfigError(f"{where}: give either trainer_num or nproc_per_node")
     endpoints, gpus = _endpoints(settings), _gpus(settings)
     if "node_rank" in settings and not endpoints:
-        raise ConfigError(f"{where}: node_rank needs endpoints")
+        raise ConfigError(f"{where}: node_rank needs endpoints. Give those too, or leave it out")
     node_rank = settings.number("node_rank", least=0, most=len(endpoints) - 1)
     job = Job(
         command=tuple(command),
@@ -147,5 +148,8 @@ def _env(settings: Settings) -> dict[str, str]:
     env = settings.mapping("env")
     for name in env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise ConfigError(f"{settings.where}: env: {name!r} is not the name of a variable")
+            raise ConfigError(
+                f"{settings.where}: env: {name!r} is not the name of a variable. "
+                "Use letters, digits and _"
+            )
     return env

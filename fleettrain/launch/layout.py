@@ -41,7 +41,10 @@ def _gpu_count(env: Mapping[str, str]) -> int:
     code = "import paddle; print(paddle.device.cuda.device_count())"
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     if result.returncode:
-        raise ConfigError(f"Paddle cannot be imported:\n{result.stderr}")
+        raise ConfigError(
+            "Paddle cannot be imported. Install a wheel that fits this host. It said:\n"
+            + result.stderr
+        )
     return int(result.stdout.split()[-1])
 
 
@@ -56,7 +59,10 @@ def select_gpus(job: Job) -> list[str]:
     for gpu in job.gpus:
         if gpu not in labels:
             found = f"only {','.join(labels)}" if labels else "none; on a CPU, use nproc_per_node"
-            raise ConfigError(f"gpus names card {gpu}, but Paddle sees {found}")
+            raise ConfigError(
+                f"gpus names card {gpu}, but Paddle sees {found}. "
+                "`fleettrain doctor` lists the devices"
+            )
     return [str(labels.index(gpu)) for gpu in job.gpus] or numbers
 
 

@@ -101,7 +101,10 @@ class SparseEmbedding(TableLayer):
         if isinstance(ids, Ragged):
             flat, lengths = as_ids(ids.ids).reshape(-1), as_ids(ids.lengths, "lengths")
             if lengths.sum() != len(flat) or ((lengths < 0) | (lengths > len(flat))).any():
-                raise DataError(f"A Ragged's lengths do not add up to its {len(flat)} ids.")
+                raise DataError(
+                    f"A Ragged's lengths do not add up to its {len(flat)} ids. "
+                    "Count the ids of each row and slot in lengths."
+                )
             shape, outputs = lengths.shape, np.repeat(np.arange(lengths.size), lengths.reshape(-1))
         else:
             array = as_ids(ids)
@@ -192,7 +195,10 @@ class SparseEmbedding(TableLayer):
             raise DataError("set_rows takes finite numbers as weights. Drop or fill the others.")
         distinct, counts = np.unique(keys, return_counts=True)
         if len(distinct) < len(keys):
-            raise DataError(f"set_rows got several vectors for the id {distinct[counts > 1][0]}.")
+            raise DataError(
+                f"set_rows got several vectors for the id {distinct[counts > 1][0]}. "
+                "Give each id once."
+            )
         if self.per_slot and (slot is None or slot < 0):
             raise ConfigError("Each slot has its own rows here: give set_rows a slot=, from 0 up.")
         if slot is not None and not self.per_slot:

@@ -34,7 +34,10 @@ class SlotEmbedding(nn.Layer):
         super().__init__()
         self.dims = [int(dim) for dim in dims]
         if not self.dims:
-            raise ConfigError("SlotEmbedding needs a dimension for each slot, and got none.")
+            raise ConfigError(
+                "SlotEmbedding needs a dimension for each slot, and got none. "
+                "Give a list, such as [16, 4]."
+            )
         if table.get("pooling", "sum") is None:
             raise ConfigError(
                 "SlotEmbedding gives one vector for each slot, so it must pool. Give a history "

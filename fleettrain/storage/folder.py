@@ -9,15 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from fleettrain.errors import CheckpointError
+from fleettrain.errors import Advised, CheckpointError
 from fleettrain.utils.redact import redact
 
 Location = str | os.PathLike[str]
 _ASIDE = ".fleettrain-aside"
 
 
-class Damaged(CheckpointError):
+class Damaged(Advised, CheckpointError):
     """The files are wrong, as opposed to out of reach, so trying again cannot help."""
+
+    advice = "Put back a whole copy, or use another folder"
 
 
 class _Disk:
@@ -186,7 +188,10 @@ class Folder:
             place = self if hasattr(self, "_local") else self.url.partition("://")[0] + "://..."
             # A traceback shows its cause too, which may quote the URL with its password.
             cause = error if redact(self.url) == self.url else None
-            raise CheckpointError(f"cannot {action} {place}: {error}") from cause
+            raise CheckpointError(
+                f"cannot {action} {place}: {error}. "
+                "Check the path, your access to it, and the free space"
+            ) from cause
 
 
 def _create(path: Path) -> None:

@@ -73,7 +73,7 @@ class Series:
             except Damaged as error:
                 if step == steps[0]:
                     raise Damaged(f"{error}, and there is no earlier checkpoint") from error
-                say(f"{error}; using the checkpoint before it")
+                say(f"{error.args[0]}; using the checkpoint before it")
         return None
 
     def best(self) -> int | None:
@@ -176,4 +176,7 @@ def read(path: Location, until: tuple[str, int] | None = None) -> saves.Contents
         return saves.read_save(series.at(step))
     if newest := Series(path, until).newest():
         return newest[1]
-    raise CheckpointError(f"there is no saved model or checkpoint at {folder}")
+    raise CheckpointError(
+        f"there is no saved model or checkpoint at {folder}. "
+        "Give the folder that trainer.save or Checkpoint was given"
+    )

@@ -60,7 +60,10 @@ def _results(run: Run, each: Evaluation, heed_requests: Callable[[], None] | Non
             if asked and heed_requests:
                 heed_requests()
     if not rows:
-        raise DataError("the evaluation data gave no rows")
+        raise DataError(
+            "the evaluation data gave no rows. "
+            "Check its path and any filter; a stream must start anew each time"
+        )
     if run.objective.has_validation_step:
         (losses,) = state.group.count(losses)
     return {name: value for name, value in tracker.results().items() if losses or name != "loss"}

@@ -101,7 +101,10 @@ class Trainer:
         lr_monitor: str | None = None,
     ) -> None:
         if not isinstance(model, paddle.nn.Layer) or isinstance(model, paddle.DataParallel):
-            raise ConfigError(f"the model must be a plain paddle.nn.Layer, not {type(model)}")
+            raise ConfigError(
+                f"the model must be a plain paddle.nn.Layer, not {type(model)}. "
+                "Pass the layer itself, without a wrapper"
+            )
         if lr_interval not in (None, "step", "epoch"):
             raise ConfigError(f"lr_interval must be 'step' or 'epoch', not {lr_interval!r}")
         check_counts(accumulate=accumulate)
@@ -193,7 +196,7 @@ class Trainer:
         epochs = 1 if epochs is None and max_steps is None else epochs
         check_counts(val_every_steps=val_every_steps)
         if val_every_steps and val_data is None:
-            raise ConfigError("val_every_steps needs val_data")
+            raise ConfigError("val_every_steps needs val_data. Pass that too, or leave it out")
         with self._call("fit") as run:
             sizes = batch_size, global_batch_size
             feeder = self._feeder(data, *sizes, shuffle, training=True)

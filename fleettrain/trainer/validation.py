@@ -54,7 +54,10 @@ class Evaluation:
                 rows = sum(batch.rows for batch in feed.take(1))
             (rows,) = run.state.group.count(rows)
         if rows == 0:
-            raise DataError(f"the validation data for {self.prefix}loss has no rows")
+            raise DataError(
+                f"the validation data for {self.prefix}loss has no rows. "
+                "Check its path or the split, or leave it out"
+            )
 
 
 def sets_of(val_data: Any) -> list[tuple[Data, Metrics | None, str]]:

@@ -48,7 +48,10 @@ def read_result(
     fields = result if isinstance(result, Mapping) else {"loss": result}
     scalars = {key: _scalar(key, fields) for key in fields if key not in _KEYS}
     if "loss" not in fields and needs_loss:
-        raise ConfigError(f"a step's dict needs 'loss', but this one holds {list(fields)}")
+        raise ConfigError(
+            f"a step's dict needs 'loss', but this one holds {list(fields)}. "
+            "Return the loss under that key"
+        )
     loss = fields.get("loss")
     if "loss" in fields and not (hasattr(loss, "shape") and is_scalar(loss)):
         raise ConfigError(

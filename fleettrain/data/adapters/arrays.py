@@ -61,7 +61,10 @@ class Arrays(Reader):
         self._fields = _as_arrays(fields)
         lengths = [array.shape[0] if array.shape else 0 for array in tree.leaves(self._fields)]
         if len(set(lengths)) != 1:
-            raise DataError(f"the arrays must have equal numbers of rows, but have {lengths}")
+            raise DataError(
+                f"the arrays must have equal numbers of rows, but have {lengths}. "
+                "Put the rows on the first axis of each"
+            )
         self._length = lengths[0]
 
     def count(self) -> int:

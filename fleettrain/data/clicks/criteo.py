@@ -69,7 +69,10 @@ class Criteo(TextReader):
         if not examples:
             raise self.no_rows()
         if len(examples) > 1:
-            raise DataError(f"{examples[True]} has labels and {examples[False]} has none")
+            raise DataError(
+                f"{examples[True]} has labels and {examples[False]} has none. "
+                "Read them with separate readers"
+            )
         self.labelled = True in examples
 
     def vocabulary(self) -> dict[str, Any]:
@@ -139,7 +142,11 @@ def _check_end(file: TextFile, separator: bytes) -> None:
     if not file.gzipped:  # gzip has a checksum
         offset, tail = file.block(max(file.size() - 1024, 0), 1024)
         if re.search(rb"(%b+\w{8}){3}%b+[0-9a-f]{1,7}\Z" % ((re.escape(separator),) * 2), tail):
-            raise file.error(offset + len(tail), "the file is cut off in the middle of a token")
+            raise file.error(
+                offset + len(tail),
+                "the file is cut off in the middle of a token. "
+                "Copy it again, or remove its last line",
+            )
 
 
 def _is_header(fields: list[bytes]) -> bool:

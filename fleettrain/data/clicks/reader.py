@@ -50,11 +50,16 @@ class TextReader(Reader):
         """Parse the lines that `spans` refers to, or raise `bad_line` for the first bad one."""
 
     def bad_line(self, span: np.ndarray, cause: str) -> DataError:
-        return self.files[span[FILE]].error(int(span[OFFSET]), cause)
+        return self.files[span[FILE]].error(
+            int(span[OFFSET]), f"{cause.rstrip('.')}. Correct or remove the line"
+        )
 
     def no_rows(self) -> DataError:
         others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
-        return DataError(f"{self.files[0].path}{others}: no rows")
+        return DataError(
+            f"{self.files[0].path}{others}: no rows. "
+            "Check that the path names the logs, and that they are whole"
+        )
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
         if vocabulary.get("inputs", {}).get("format") == "table":

@@ -168,7 +168,10 @@ def _index_names(names: list[str]) -> np.ndarray:
     index = np.zeros((16 << len(names).bit_length(), _WORDS + words), np.int64)
     for slot, name in enumerate(encoded):
         if name.split() != [name] or b":" in name:
-            raise ConfigError(f"slot name {names[slot]!r} is empty, or holds a space or a colon")
+            raise ConfigError(
+                f"slot name {names[slot]!r} is empty, or holds a space or a colon. "
+                "Give the name as it stands in the file, without its value"
+            )
         parts, mixed = np.frombuffer(name.ljust(8 * words, b"\0"), "<u8"), 0
         for part in parts[: -(-len(name) // 8)].tolist():
             mixed = (mixed ^ part) * _MULTIPLIER % 2**64

@@ -48,7 +48,10 @@ class SlotReader(TextReader):
         """Give each slot its place in the batch, in this order."""
         for name, count in Counter(slot.name for slot in slots).items():
             if count > 1:
-                raise ConfigError(f"slot {name!r} is named twice")
+                raise ConfigError(
+                    f"slot {name!r} is named twice. "
+                    "Name it once, as the label, an id slot or a dense one"
+                )
         self.slots = [slot.name for slot in slots if slot.kind == IDS]
         self.dense = {slot.name: slot.width for slot in slots if slot.kind == DENSE}
         if not self.slots and not self.dense:

@@ -74,7 +74,10 @@ class ImageFolder(Images):
         if not paths:
             paths, ignored, names = list(filter(is_image, ignored)), [], []
         if not paths:
-            raise DataError(f"{root} has no images: no files named .jpg, .png or the like")
+            raise DataError(
+                f"{root} has no images: no files named .jpg, .png or the like. "
+                "Give the folder that holds one sub-folder for each class"
+            )
         if ignored:
             say(
                 f"ignoring {len(ignored)} files that are outside the class folders or not named "
@@ -164,7 +167,10 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             shown = [e for e in entries if not e.name.startswith(".") and e.name not in _CLUTTER]
     except OSError as error:
-        raise DataError(f"{folder}: cannot list the folder: {error.strerror}") from None
+        raise DataError(
+            f"{folder}: cannot list the folder: {error.strerror}. "
+            "Check the path, and that you may read it"
+        ) from None
     return sorted(shown, key=lambda entry: os.fsencode(entry.name))  # the same in any locale
 
 

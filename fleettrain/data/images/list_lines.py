@@ -190,7 +190,7 @@ def _class_name(line: str) -> tuple[str, Label]:
     path, rest = _after_path(line)
     name = rest.strip(_GAP)
     if not (path and name):
-        raise _Unfit("some lines have a label and others have none")
+        raise _Unfit("some lines have a label and others have none. Label every line, or none")
     quoted = name[0] == name[-1] == '"' and name.count('"') == 2
     others = "\t" if rest[0] == "\t" else "\t,;"  # ImageNet's names hold commas
     numbers = len(words := name.split()) > 1 and rest[0] == " " and _NUMBER.fullmatch(words[0])
@@ -216,9 +216,15 @@ def _by_place(first: str, roots: Roots, image: int | None, label: int | bool | N
 
     def form(line: str) -> tuple[str, Label]:
         if len(values := split(line)) != len(fields):
-            raise _Unfit(f"expected {len(fields)} fields, but found {len(values)}")
+            raise _Unfit(
+                f"expected {len(fields)} fields, but found {len(values)}. "
+                "Give every line the form of the first"
+            )
         if max(image, label) >= len(values):
-            raise _Unfit(f"there is no field {max(image, label)}; they count from 0")
+            raise _Unfit(
+                f"there is no field {max(image, label)}; they count from 0. "
+                "Correct image= or label="
+            )
         if len(others) > 1 and unsettled:
             raise _several(line)
         return values[image], None if label is False else values[label]

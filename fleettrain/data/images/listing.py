@@ -76,7 +76,7 @@ class ImageList(Images):
                 listings.append(listing)
                 paths += roots.paths(listing.names)
         if not paths:
-            raise DataError(f"{path}: the list has no rows")
+            raise DataError(f"{path}: the list has no rows. Write a line for each image")
 
         error = partial(_error, [(len(each.names), each.error) for each in listings])
         values: list[Any] = [value for listing in listings for value in listing.labels]
@@ -86,14 +86,18 @@ class ImageList(Images):
         for row, value in enumerate(values):
             if type(value) is not type(values[0]):
                 some = "a label and others have none" if None in (value, values[0]) else "one label"
-                raise error(row, f"some lines have {some}")
+                raise error(row, f"some lines have {some}. Give every line the form of the first")
         if isinstance(values[0], list):
             labels = _flags(values, error)
             names = classes or listings[0].columns or range(labels.shape[1])
             self._flagged = list(numbering(list(names)))
             self._named = not isinstance(names, range)
             if len(names) != labels.shape[1]:
-                raise error(0, f"there are {labels.shape[1]} labels, but {len(names)} classes")
+                raise error(
+                    0,
+                    f"there are {labels.shape[1]} labels, but {len(names)} classes. "
+                    "Give classes= one name for each label",
+                )
         elif values[0] is not None:
             self._classes = Classes(values, error, classes)
             self._named, labels = "classes" in self._classes.vocabulary(), self._classes.numbers
@@ -208,7 +212,9 @@ def _flags(values: list[list[str]], error: Blame) -> np.ndarray:
     for row, flags in enumerate(values):
         if len(flags) != len(values[0]) or any(spelt[flag] is None for flag in flags):
             raise error(
-                row, f"expected {len(values[0])} labels of 0 or 1, but found {flags!r:.200}"
+                row,
+                f"expected {len(values[0])} labels of 0 or 1, but found {flags!r:.200}. "
+                "Correct or remove the row",
             )
     return np.array([[spelt[flag] for flag in flags] for flags in values], np.float32)
 

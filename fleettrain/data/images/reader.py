@@ -114,7 +114,10 @@ class Images(Reader):
             )
         held = held_out(self._own_labels, fraction, np.random.default_rng(seed or 0))
         if not held.any():
-            raise DataError("No image can go to validation: each class needs one for training.")
+            raise DataError(
+                "No image can go to validation: each class needs one for training. "
+                "Add images, or train without a split."
+            )
         # Each follows a vocabulary by itself.
         shared = {id(value): value for value in (self.paths, self.transform)}
         train, val = copy.deepcopy(self, dict(shared)), copy.deepcopy(self, dict(shared))
@@ -146,7 +149,10 @@ class Images(Reader):
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
         if plan.training and not self.labelled:
-            raise DataError(f"images such as {self.paths[0]} have no labels to train on")
+            raise DataError(
+                f"images such as {self.paths[0]} have no labels to train on. "
+                "Put them in one sub-folder for each class, or label them in a list"
+            )
         shares = ShardSampler(len(self.paths), plan)
         threaded = self.transform is None or _takes_rng(self.transform)
         fill = self._fill_on_threads if threaded else self._fill_in_turn
@@ -228,7 +234,10 @@ class Images(Reader):
         try:
             result = np.asarray(self.transform(pixels, **extra))
         except Exception as error:
-            raise DataError(f"{self.paths[row]}: the transform raised {error!r}") from error
+            raise DataError(
+                f"{self.paths[row]}: the transform raised {error!r}. "
+                "It must take a uint8 RGB array [height, width, 3]"
+            ) from error
         if result.dtype == np.uint8 and result.shape[2:] == (3,) and result.size:
             crops.normalise(crops.resize(result, self.size), self.mean, self.std, out)
         elif result.dtype.kind == "f" and result.shape == out.shape:
@@ -288,7 +297,10 @@ def _reading(path: str) -> Iterator[None]:
         raise
     except Exception as error:  # decoders raise nearly any type on damaged input
         cause = getattr(error, "strerror", None) or error
-        raise DataError(f"{path}: cannot read the image: {cause}") from error
+        raise DataError(
+            f"{path}: cannot read the image: {cause}. "
+            "Replace or remove the file, or pass skip_bad=True"
+        ) from error
 
 
 def _ahead(items: Iterable[T], count: int) -> Iterator[T]:

@@ -143,7 +143,9 @@ def _cast(column: pa.Array, kind: pa.DataType, written: pa.Array, cause: str) ->
     try:
         return column.cast(kind)
     except pa.ArrowNotImplementedError:
-        raise BadCell(0, f"values of type {column.type} cannot be read") from None
+        raise BadCell(
+            0, f"values of type {column.type} cannot be read. Store the column as numbers or text"
+        ) from None
     except pa.ArrowInvalid:
         row = first_failure(len(column), lambda start, stop: column[start:stop].cast(kind))
         raise BadCell(row, f"{written[row].as_py()!r:.80} {cause}") from None
@@ -170,7 +172,7 @@ def lists(column: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     if len(lengths) and lengths.max() > MAX_LIST_ITEMS:
         cause = f"{lengths.max():,} items are more than the limit of {MAX_LIST_ITEMS:,}"
-        raise BadCell(lengths.argmax(), cause)
+        raise BadCell(lengths.argmax(), f"{cause}. Cut the list")
     return column.flatten(), lengths
 
 
@@ -185,7 +187,9 @@ def _items(row: int, cell: str, separator: str | None) -> Sequence[str]:
     try:
         return [_unquote(item.strip()) for item in _ITEM.findall(inside)]
     except (ValueError, SyntaxError):
-        raise BadCell(row, f"{cell!r:.80} is not a list of values") from None
+        raise BadCell(
+            row, f"{cell!r:.80} is not a list of values. Write it as a JSON list"
+        ) from None
 
 
 def _unquote(item: str) -> str:

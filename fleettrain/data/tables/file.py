@@ -104,4 +104,6 @@ def opened(path: Location, ahead: int = 1) -> Iterator[Any]:
     except (DataError, MemoryError):
         raise
     except Exception as error:  # file systems and decoders raise nearly any type
-        raise DataError(f"{path}: cannot be read: {error}") from error
+        raise DataError(
+            f"{path}: cannot be read: {error}. Check that you may read it, and that it is whole"
+        ) from error

@@ -86,7 +86,10 @@ class TableFiles:
         return f"{self.paths[0] if self.paths else self.files[0].name}{others}"
 
     def no_rows(self) -> DataError:
-        return DataError(f"{self}: no rows")
+        return DataError(
+            f"{self}: no rows. "
+            "Check that the source is the right one, and has rows below its header"
+        )
 
     def count(self) -> int | None:
         if any(getattr(file, "gzipped", False) for file in self.files):

@@ -186,10 +186,15 @@ class Tabular(Reader):
             raise ConfigError("Name the model's inputs with numeric=, categorical= or lists=.")
         for name in self._labels:
             if name in features:
-                raise ConfigError(f"{name!r} is the label, so it cannot be an input too.")
+                raise ConfigError(
+                    f"{name!r} is the label, so it cannot be an input too. "
+                    "Take it out of the inputs."
+                )
         for name in self.keep:
             if name in _KEYS and not (name == "label" and self._labels == [name]):
-                raise ConfigError(f"keep= cannot carry {name!r}: a batch uses that key itself.")
+                raise ConfigError(
+                    f"keep= cannot carry {name!r}: a batch uses that key itself. Rename the column."
+                )
         shared = self._description["share_ids"]
         for name, other in shared.items():
             if unknown := [own for own in (name, other) if own not in self.slots]:
@@ -234,7 +239,7 @@ def _names(option: str, names: Any) -> list[str]:
     listed = [str(name) for name in (names if many else [] if names is None else [names])]
     for name, count in Counter(listed).items():
         if count > 1:
-            raise ConfigError(f"{name!r} is named twice in {option}.")
+            raise ConfigError(f"{name!r} is named twice in {option}. Name it once.")
     return listed
 
 

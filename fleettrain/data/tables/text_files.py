@@ -53,7 +53,10 @@ class Delimited(RecordFile):
             self.first_byte += int(start.spans[row, 1]) if header else 0
             row += 1
         if columns is None and not header:
-            raise DataError(f"{path}: the header has a quote left open, or is over 256 KiB")
+            raise DataError(
+                f"{path}: the header has a quote left open, or is over 256 KiB. "
+                "Close the quote, or pass quoted=False"
+            )
         super().__init__(str(path), header if columns is None else columns)
         # Some programs end every row but the header with a separator.
         spare = start.fields(row)[len(self.header) :]
@@ -203,5 +206,7 @@ class JsonLines(RecordFile):
             cause = f"{getattr(error, 'msg', error)}. Each line must be one JSON object, in UTF-8."
             raise self.error(row, None, cause) from None
         if not isinstance(value, dict):
-            raise self.error(row, None, f"{value!r:.60} is not a JSON object")
+            raise self.error(
+                row, None, f"{value!r:.60} is not a JSON object. Write one object a line"
+            )
         return value

@@ -262,7 +262,11 @@ def _tags(
             raise rows.error(row, column, cause + "join the words to label the whole text.")
     ends = np.cumsum([len(own) for own in tags])
     if not ends[-1]:
-        raise rows.error(0, column, "neither this row nor any other has a word to tag.")
+        raise rows.error(
+            0,
+            column,
+            "neither this row nor any other has a word to tag. Check the column in text=.",
+        )
 
     def error(word: int, cause: str) -> DataError:
         return rows.error(int(np.searchsorted(ends, word, "right")), column, cause)

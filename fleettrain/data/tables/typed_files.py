@@ -139,11 +139,16 @@ class InMemory(TableFile):
         super().select(names)
         for name, place in self.places.items():
             if isinstance(values := self._column(place), str) or not hasattr(values, "__len__"):
-                raise DataError(f"{self.name}: {name!r} is one value, not a column of them")
+                raise DataError(
+                    f"{self.name}: {name!r} is one value, not a column of them. Put it in a list"
+                )
             self.columns[name] = cells.from_python(values)
         if len({*map(len, self.columns.values())}) > 1:
             lengths = {name: len(column) for name, column in self.columns.items()}
-            raise DataError(f"{self.name} has columns of different lengths: {lengths}")
+            raise DataError(
+                f"{self.name} has columns of different lengths: {lengths}. "
+                "Give each a value for every row"
+            )
 
     def count(self) -> int:
         return max(map(len, self.columns.values()), default=0)

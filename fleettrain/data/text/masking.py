@@ -18,7 +18,8 @@ class Masker:
             raise ConfigError(f"mask= is the share of tokens to hide, such as 0.15, not {share!r}")
         if (mask := tokenizer.id_of("mask")) is None:
             raise ConfigError(
-                f"mask= needs a token [MASK] or <mask>, and {tokenizer.name} has none"
+                f"mask= needs a token [MASK] or <mask>, and {tokenizer.name} has none. "
+                "Use the tokenizer of a model that has one"
             )
         self._share, self._mask = share, mask
         self._is_word = np.ones(tokenizer.size, bool)

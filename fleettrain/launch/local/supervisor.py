@@ -37,7 +37,10 @@ class Supervisor:
 
     def __init__(self, job: Job) -> None:
         if not Path(job.command[0]).exists():
-            raise ConfigError(f"the script {job.command[0]} does not exist")
+            raise ConfigError(
+                f"the script {job.command[0]} does not exist. "
+                "Check the path; the launcher's own options come before it"
+            )
         self._job = job
         self._gpus = layout.select_gpus(job)
         self._tasks = layout.make_tasks(job, self._gpus)
@@ -80,7 +83,10 @@ class Supervisor:
             if hosts.join():
                 return True
             if time.monotonic() - start > timeout:
-                raise PeerError(f"gave up after {timeout} s of waiting for {hosts.missing}")
+                raise PeerError(
+                    f"gave up after {timeout} s of waiting for {hosts.missing}. "
+                    "Run the same command on every host, or raise --join_timeout"
+                )
             if time.monotonic() - start > 10 and not told:
                 say(f"waiting up to {timeout} s for {hosts.missing}")
                 told = True

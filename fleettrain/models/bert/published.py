@@ -153,7 +153,9 @@ def write(
             for name in files:
                 os.replace(Path(scratch, name), folder / name)
     except OSError as error:
-        raise CheckpointError(f"cannot save to {folder}: {error}") from error
+        raise CheckpointError(
+            f"cannot save to {folder}: {error}. Check that it can be written to, and has room"
+        ) from error
 
 
 def _is_ours(config: Path) -> bool:

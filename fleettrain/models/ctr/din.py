@@ -64,7 +64,9 @@ class DIN(nn.Layer):
         }
         self.others = [slot for slot, name in enumerate(slots) if name not in histories]
         if any(candidate not in self.others for _, candidate in self.pairs.values()):
-            raise ConfigError("a candidate in histories= cannot be a history itself")
+            raise ConfigError(
+                "a candidate in histories= cannot be a history itself. Name a slot with one value"
+            )
         self.embedding = SparseEmbedding(embedding_dim, pooling=None, **table)
         sizes = [4 * embedding_dim, *attention]
         self.attention = nn.LayerDict({name: mlp(sizes, 0.0, outputs=1) for name in histories})

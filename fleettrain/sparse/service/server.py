@@ -51,7 +51,8 @@ class Server(grpc.GenericRpcHandler):
         except RuntimeError:
             raise ConfigError(
                 f"Cannot serve on {address}: port {port_of(address)} is in use, the address is "
-                f"not this host's{', or the TLS files are bad' if transport.tls else ''}."
+                f"not this host's{', or the TLS files are bad' if transport.tls else ''}. "
+                "Give it a free port on one of this host's addresses."
             ) from None
         # The workers that may yet turn out to be on another host.
         self._maybe_remote = set() if one_host else set(range(workers))
@@ -179,4 +180,7 @@ def _await_name(host: str, timeout: float) -> None:
             socket.getaddrinfo(host.strip("[]"), None)
             return
         time.sleep(0.5)
-    raise ConfigError(f"This server's own name, {host}, did not resolve within {timeout:g} s.")
+    raise ConfigError(
+        f"This server's own name, {host}, did not resolve within {timeout:g} s. "
+        "List it by its IP address, or raise FLEETTRAIN_JOIN_TIMEOUT."
+    )

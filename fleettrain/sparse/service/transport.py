@@ -67,4 +67,7 @@ class Transport:
         try:
             return (self.tls / name).read_bytes()
         except OSError as error:
-            raise ConfigError(f"Cannot read {name} in the TLS folder: {error}") from None
+            raise ConfigError(
+                f"Cannot read {name} in the TLS folder: {error}. "
+                "The folder needs tls.crt, tls.key and ca.crt"
+            ) from None

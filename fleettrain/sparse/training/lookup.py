@@ -21,7 +21,10 @@ _MAX_CALLS = 4096  # a script may go on calling the model after the Trainer's la
 def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
     array = ids.numpy() if isinstance(ids, paddle.Tensor) else np.asarray(ids)
     if array.dtype.kind not in "iu":
-        raise DataError(f"An embedding's {what} must be integers, not {array.dtype}.")
+        raise DataError(
+            f"An embedding's {what} must be integers, not {array.dtype}. "
+            "Store them as int64, or hash them with Tabular."
+        )
     return array.astype(np.int64, copy=False)
 
 

@@ -76,7 +76,9 @@ def check_run(state: State) -> None:
     """Refuse a device, an optimizer or a callback that needs the dynamic graph."""
     # Where a device lacks a kernel, a program updates a copy on the CPU and the weights stay put.
     if state.device.partition(":")[0] not in ("cpu", "gpu"):
-        raise ConfigError(f"Static runs on the CPU and on GPUs, not on {state.device}")
+        raise ConfigError(
+            f"Static runs on the CPU and on GPUs, not on {state.device}. Use the default strategy"
+        )
     if what := programs.unsupported_in(state.optimizer):
         raise ConfigError(f"Static cannot run an optimizer with {what}. Use the default strategy.")
     for callback in state.callbacks:
@@ -155,7 +157,10 @@ def resolve(given: Any, context: Context) -> Any:
 def _check_optimizer(option: str, optimizer: Any) -> None:
     (kinds, keeps_decay), kind = _OPTIMIZERS[option], type(optimizer).__name__
     if kind not in kinds:
-        raise ConfigError(f"fleet's {option} needs {' or '.join(kinds)}, and would ignore {kind}")
+        raise ConfigError(
+            f"fleet's {option} needs {' or '.join(kinds)}, and would ignore {kind}. "
+            f"Use such an optimizer, or turn {option} off"
+        )
     if not keeps_decay and programs.has_weight_decay(optimizer):
         raise ConfigError(
             f"fleet's {option} replaces {kind} and its weight_decay. "

@@ -102,7 +102,10 @@ class DefaultOptimizers:
                 "Trainer(model, [first, second]), or return that list from make_optimizer."
             )
         if not model.parameters():
-            raise ConfigError("the model has no parameters to train")
+            raise ConfigError(
+                "the model has no parameters to train. "
+                "Assign its layers to attributes, and keep several in an nn.LayerList"
+            )
         if len(self._objective.parameters()) > len(model.parameters()):
             _check_loss_is_frozen(self._objective)
         return [paddle.optimizer.Adam(parameters=model.parameters())]

@@ -45,7 +45,10 @@ class Loop:
             if self.has_trained():
                 self.end_epoch(whole)
             elif whole and not state.epoch_step:
-                raise DataError(f"the training data gave no rows in epoch {state.epoch + 1}")
+                raise DataError(
+                    f"the training data gave no rows in epoch {state.epoch + 1}. "
+                    "Check its path and any filter; a stream must start anew each epoch"
+                )
             if whole:
                 run.begin_epoch()
                 self.boundary(False, 0)

@@ -15,7 +15,10 @@ def carried(batch: Any, rows: int, roles: Roles, keep: Sequence[Key]) -> dict[st
     by_name = isinstance(batch, Mapping) or hasattr(batch, "_fields")
     fields = as_dict(batch) if by_name else dict(enumerate(batch))
     if missing := [key for key in keep if key not in fields]:
-        raise DataError(f"keep= names {missing[0]!r}, but the batch has the fields {list(fields)}")
+        raise DataError(
+            f"keep= names {missing[0]!r}, but the batch has the fields {list(fields)}. "
+            "Name one of those"
+        )
     found, unused = {}, roles.unused if roles.named else []
     if by_name and isinstance(roles, WholeBatch):  # nothing shows what a predict_step reads
         unused = [key for key in fields if key not in (*LABEL_KEYS, WEIGHT_KEY)]

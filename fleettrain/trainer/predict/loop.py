@@ -62,7 +62,10 @@ class Predictor:
                 weight = sum(getattr(leaf, "nbytes", 0) for leaf in tree.leaves(found))
                 size = max(1, min(2 * size, most, size * _ROUND_BYTES // (weight + 1)))
         if not rows:
-            raise DataError("the data to predict gave no rows")
+            raise DataError(
+                "the data to predict gave no rows. "
+                "Check its path and any filter; a stream must start anew each time"
+            )
 
     def joined(self, parts: list[Part], rows_first: bool = False) -> Any:
         """The result for one round alone, laid out as that of every other."""
