@@ -68,6 +68,8 @@ def comparisons(options):
 
     @cache
     def job():
+        from benchmarks.strategies import rank  # by a name that the ranks can import
+
         variables = [{**each, **peers.threads(1)} for each in jobs.rank_variables(2)]
         return jobs.call(rank, variables, titles, options.repeats, options.device, timeout=900)[0]
 
