@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import numpy as np
 import paddle
 
-from fleettrain.compat.tensors import assign, to_numpy
+from fleettrain.compat.tensors import assign, to_numpy, view
 from fleettrain.distributed.group import Group
 from fleettrain.errors import CheckpointError
+
+_BYTES_AT_ONCE = 1 << 23  # so that sharing needs no second copy of a large model
 
 
 def get_weights(model: paddle.nn.Layer) -> dict[str, np.ndarray]:
@@ -51,11 +53,17 @@ def listed(items: Sequence[str], separator: str = ", ", most: int = 3) -> str:
 
 def share_weights(group: Group, tensors: Mapping[str, paddle.Tensor]) -> None:
     """On every rank: take the main rank's values of `tensors`."""
-    if group.size > 1 and tensors:
-        main = group.rank == 0
-        values = group.broadcast({name: to_numpy(t) for name, t in tensors.items() if main})
-        for name, tensor in tensors.items() if not main else ():
-            assign(tensor, values[name])
+    left = list(tensors) if group.size > 1 else []
+    while left:
+        lot: dict[str, np.ndarray] = {}
+        room = _BYTES_AT_ONCE
+        while group.rank == 0 and left and room > 0:
+            name = left.pop()
+            lot[name] = view(tensors[name])
+            room -= lot[name].nbytes
+        lot, left = group.broadcast((lot, left))
+        for name in lot.keys() & tensors.keys() if group.rank else ():
+            assign(tensors[name], lot[name])
 
 
 def differences(model: paddle.nn.Layer, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from fleettrain.distributed.group import Group
 from fleettrain.distributed.heartbeat import Heartbeat
 from fleettrain.distributed.joining import await_ranks, every_rank, resolve
 from fleettrain.distributed.meetings import Meetings
+from fleettrain.distributed.messages import Message, deliver
 from fleettrain.distributed.network import interfaces, own_address
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.rows import RowExchange, exchange
 from fleettrain.errors import ConfigError, PeerError
-from fleettrain.utils import tree
 from fleettrain.utils.patching import patched
 
 _ROLL_CALL = "is at an all_gather"
@@ -86,9 +87,10 @@ class CollectiveGroup(Group):
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         purpose = f"is at a broadcast from rank {source}{self._inside}"
-        message = tree.pack(value) if self.rank == source else b""
-        message = self._send(purpose, message, int(self._sum(purpose, [len(message)])[0]), source)
-        return value if self.rank == source else tree.unpack(message)
+        own = Message(value) if self.rank == source else None
+        heads, spread = self._heads(purpose, own), partial(self._run, dist.broadcast, src=source)
+        found = deliver(own, self.rank, heads, spread, keep=own is None)
+        return value if own else found[0]
 
     def with_rows(self, task: RowExchange, rows: int, value: Any) -> tuple[list[int], Any]:
         while self._meetings.meet(_ROLL_CALL, 1) is None:
@@ -119,29 +121,28 @@ class CollectiveGroup(Group):
             raise ConfigError(_mismatch(purposes))
         self._calls_roll = True
 
-    def _run(self, purpose: str, collective: Callable[..., object], *arguments: Any) -> None:
-        self._meet(purpose)
+    def _run(self, collective: Callable[..., object], array: np.ndarray, **options: int) -> None:
+        """Carry out a collective in the memory of `array`. All ranks must be about to call it."""
         with self.watched():
             try:
-                collective(*arguments, group=self._gloo)
+                collective(wrap(array), group=self._gloo, **options)
             except (RuntimeError, OSError) as error:
                 raise PeerError(f"another rank has ended, or a link is down: {error}") from error
 
     def _sum(self, purpose: str, values: Sequence[float]) -> list[float]:
-        totals = wrap(np.array(values, np.float64))
-        self._run(purpose, dist.all_reduce, totals)
-        return totals.numpy().tolist()
+        totals = np.array(values, np.float64)
+        self._meet(purpose)
+        self._run(dist.all_reduce, totals)
+        return totals.tolist()
+
+    def _heads(self, purpose: str, own: Message | None) -> list[int]:
+        lengths = [len(own.head) if own and rank == self.rank else 0 for rank in range(self.size)]
+        return [int(length) for length in self._sum(purpose, lengths)]
 
     def _gather(self, purpose: str, value: Any) -> list[Any]:
-        message, ranks = tree.pack(value), range(self.size)
-        sizes = self._sum(purpose, [len(message) * (rank == self.rank) for rank in ranks])
-        return [tree.unpack(self._send(purpose, message, int(sizes[r]), r)) for r in ranks]
-
-    def _send(self, purpose: str, message: bytes, size: int, source: int) -> bytes:
-        buffer = np.frombuffer(bytearray(message if self.rank == source else size), np.uint8)
-        tensor = wrap(buffer)
-        self._run(purpose, dist.broadcast, tensor, source)
-        return message if self.rank == source else tensor.numpy().tobytes()
+        # A sum, with zeros in the others' places: all_gather would pad all to the longest.
+        own, spread = Message(value), partial(self._run, dist.all_reduce)
+        return deliver(own, self.rank, self._heads(purpose, own), spread)
 
 
 def _mismatch(purposes: list[str]) -> str:
