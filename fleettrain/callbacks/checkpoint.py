@@ -183,7 +183,7 @@ class Checkpoint(Callback):
             )
 
     def _save(self, state: State) -> None:
-        # Memory holds one step's copies at most: those from before its validation and after it.
+        # Memory holds one step's copy at most, which its two snapshots share.
         if state.step != self._saved[0]:
             state.on_main(self._wait)
         tree, parts = state.snapshot()

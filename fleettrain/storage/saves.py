@@ -17,6 +17,7 @@ import xxhash
 from fleettrain.errors import CheckpointError
 from fleettrain.storage.arrays import CHUNK_BYTES, decode, encode
 from fleettrain.storage.folder import Damaged, Folder, Location
+from fleettrain.storage.records import moved_back
 from fleettrain.utils import tree as trees
 
 VERSION = 1
@@ -77,7 +78,7 @@ def read_save(folder: Folder) -> Contents:
             with _open(folder, entry) as file:
                 _verify(folder, entry, iter(partial(file.read, CHUNK_BYTES), b""))
         parts = (_read_tree(folder, entry) for entry in content["parts"])
-        return _read_tree(folder, content["main"]), parts
+        return moved_back(_read_tree(folder, content["main"])), parts
 
 
 def read_manifest(folder: Folder) -> dict[str, Any]:
@@ -177,5 +178,5 @@ def _digest(content: Any) -> str:
 def _decoding(folder: Folder, name: str = MANIFEST) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as e:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as e:
         raise Damaged(f"{folder} is damaged: cannot decode {name} ({e!r:.200})") from e

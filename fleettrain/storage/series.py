@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fleettrain.errors import CheckpointError
 from fleettrain.storage import saves
 from fleettrain.storage.folder import Damaged, Folder, Location
+from fleettrain.storage.records import Records
 from fleettrain.utils.log import say
 
 _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
@@ -41,6 +42,7 @@ class Series:
 
     def __init__(self, path: Location, until: tuple[str, int] | None = None) -> None:
         self.folder, self._until = Folder(path), until
+        self._records = Records()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -92,7 +94,7 @@ class Series:
         if score is None and saves.MANIFEST in self.at(step).names():
             score = self._score(step)  # a step that is saved again keeps its score
         label = {**(score._asdict() if score else {}), **(place._asdict() if place else {})}
-        saves.write(self.at(step).url, tree, parts, label=label or None)
+        saves.write(self.at(step).url, self._records.moved_out(tree), parts, label=label or None)
 
     def rate(self, step: int, score: Score) -> None:
         saves.relabel(self.at(step), {**self._label(step), **score._asdict()})

@@ -15,7 +15,7 @@ import paddle
 from paddle.optimizer import LBFGS, Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from fleettrain.compat.tensors import assign, to_numpy
+from fleettrain.compat.tensors import assign, to_numpy, view
 from fleettrain.errors import CheckpointError
 from fleettrain.utils import tree
 from fleettrain.utils.patching import patched
@@ -100,11 +100,11 @@ def _slots(optimizer: Optimizer, parameter: paddle.Tensor) -> dict[str, paddle.T
 
 
 def optimizer_state(optimizer: Optimizer, model: paddle.nn.Layer) -> dict[str, Any]:
-    """A host copy of all that the next update depends on."""
+    """All that the next update depends on, for reading at once: its arrays may be views."""
     slots = {path: _slots(optimizer, p) for path, p in model.named_parameters()}
     state: dict[str, Any] = {
         "type": type(optimizer).__name__,
-        "slots": tree.map_leaves(to_numpy, {path: s for path, s in slots.items() if s}),
+        "slots": tree.map_leaves(view, {path: s for path, s in slots.items() if s}),
         "learning_rate": optimizer.get_lr(),
     }
     if scheduler := scheduler_of(optimizer):

@@ -67,7 +67,7 @@ class Update:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        """On every worker: a host copy of the optimizer's state, which is whole on the main one."""
+        """On every worker: a view of the optimizer's state, which is whole on the main one."""
         model = self.context.state.model
         started = [path for path, p in model.named_parameters() if p.name in self.started]
         return {**optimizer_state(self.optimizer, model), "started": started}

@@ -30,6 +30,7 @@ class Resumer:
 
     def __post_init__(self) -> None:
         self.run.outdated = False
+        self._copier = snapshot.Copier()
 
     def finished(self) -> dict[str, Any] | None:
         """The record of this call, for the snapshots of later ones."""
@@ -38,10 +39,11 @@ class Resumer:
         run, record, progress = self.run, self.call.record(), snapshot.progress(self.run, self.call)
         run.learned = learned.added(run.learned, learned.entry(record, progress))
         steps = {"first_step": progress["first_step"], "last_step": progress["step"]}
-        return {**record, **steps, "history": progress["history"], "repeated": self._repeated}
+        history = copy.deepcopy(progress["history"])  # the script may change what fit returns
+        return {**record, **steps, "history": history, "repeated": self._repeated}
 
     def snapshot(self) -> Snapshot:
-        return snapshot.take(self.run, self.call)
+        return snapshot.take(self.run, self.call, self._copier)
 
     def restore(
         self,
