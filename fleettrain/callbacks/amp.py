@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from fleettrain.callbacks.base import Around, Callback, StandIn
+from fleettrain.callbacks.hooks import keeps_finite
 from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.amp import unscale
 from fleettrain.core.state import State
@@ -88,10 +89,12 @@ class AMP(Callback):
         if self._scaling:
             state.backward_loss = state.backward_loss.astype("float32") * self.scale
 
+    @keeps_finite
     def on_gradients(self, state: State) -> None:
         if not self._scaling:
             return
-        overflow = state.on_any_rank(unscale(state.gradients(), self.scale))
+        overflow = state.on_any_rank(not state.gradients_are_finite())
+        unscale(state.gradients(), self.scale)
         if not math.isfinite(state.loss):
             return  # no scale can cure the forward pass, so this is left to stop the run
         if overflow:

@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from fleettrain.callbacks.base import Callback, StandIn
+from fleettrain.compat.reading import numbers
 from fleettrain.compat.tensors import assign
 from fleettrain.core.state import State
 from fleettrain.core.weights import running_statistics, share_weights
@@ -105,7 +106,7 @@ class EMA(Callback):
             self.averages, self._weights, self._left_at = {}, {}, None
 
     def _sums(self) -> list[float]:
-        return [_widened(weight).sum().item() for weight in map(self._weights.get, self.averages)]
+        return numbers([_widened(self._weights[name]).sum() for name in self.averages])
 
     def for_static_graph(self, state: State) -> StandIn:
         return StandIn(needs_weights=True)

@@ -1,8 +1,8 @@
 """Calling the callbacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from fleettrain.callbacks.base import Around, Callback
 from fleettrain.core.state import State
@@ -12,6 +12,7 @@ from fleettrain.utils.log import say
 _PREFIXES = ("on_", "around_")
 HOOKS = [name for name in vars(Callback) if name.startswith(_PREFIXES)]
 _NOTHING = nullcontext()
+Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 class Hooks:
@@ -22,6 +23,11 @@ class Hooks:
             _check(callback)
         self._state = state
         self._users = {name: [c for c in callbacks if _overrides(c, name)] for name in HOOKS}
+        #: Whether gradients that are finite before `on_gradients` are sure to be so after it.
+        self.keep_finite = all(
+            hasattr(callback.on_gradients, "keeps_finite")
+            for callback in self._users["on_gradients"]
+        )
 
     def call(self, name: str) -> None:
         for callback in self._users[name]:
@@ -54,6 +60,12 @@ class Hooks:
             if error is not inner:
                 _blame(error, callback, name)
             raise
+
+
+def keeps_finite(hook: Hook) -> Hook:
+    """Mark an `on_gradients` after which the step need not look for NaN a second time."""
+    vars(hook)["keeps_finite"] = True
+    return hook
 
 
 def invoke(callback: Callback, name: str, *arguments: Any) -> Any:

@@ -8,12 +8,13 @@ from collections import defaultdict
 
 import paddle
 
+from fleettrain.compat.tensors import divide_all
 from fleettrain.errors import ConfigError
 
 
-def unscale(gradients: list[paddle.Tensor], scale: float) -> bool:
-    """Divide `gradients` by `scale` in place, and return whether any holds NaN or infinity."""
-    groups, found = defaultdict(list), []
+def unscale(gradients: list[paddle.Tensor], scale: float) -> None:
+    """Divide `gradients` by `scale` in place."""
+    groups = defaultdict(list)
     for gradient in gradients:
         if gradient.is_selected_rows():  # the kernel refuses these, and 2.6 crashes on scaling one
             raise ConfigError(
@@ -23,5 +24,4 @@ def unscale(gradients: list[paddle.Tensor], scale: float) -> bool:
         groups[gradient.dtype].append(gradient)
     for dtype, group in groups.items():
         divisor = paddle.full([1], scale, dtype if dtype == paddle.float64 else "float32")
-        found.append(paddle._C_ops.check_finite_and_unscale_(group, divisor)[1])
-    return any(bool(flag) for flag in found)
+        divide_all(group, divisor)

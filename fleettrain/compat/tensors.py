@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from fleettrain.compat import host_copies
 from fleettrain.utils.patching import patched
 
 _CPU = paddle.CPUPlace()
@@ -42,6 +43,8 @@ def for_executor(value: Any) -> Any:
 
 def to_numpy(tensor: paddle.Tensor) -> np.ndarray:
     """A host copy. bfloat16 becomes float32, where `Tensor.numpy` would give its bits as uint16."""
+    if (kept := host_copies.find(tensor)) is not None:
+        return kept.copy()
     array = tensor.numpy()
     return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
 
@@ -97,9 +100,20 @@ def all_finite(gradients: Sequence[paddle.Tensor]) -> bool:
 def squared_norm(tensors: Sequence[paddle.Tensor]) -> float:
     """The sum of the squares of all values in some tensors. It reads from a device once."""
     if tensors and not tensors[0].place.is_cpu_place():
-        norms = [paddle._C_ops.squared_l2_norm(t.astype("float32")) for t in tensors]
-        return paddle.add_n(norms).item()
+        return queued_squared_norm(tensors).numpy().item()
     return sum([paddle._C_ops.squared_l2_norm(t)._getitem_from_offset().item() for t in tensors])
+
+
+def queued_squared_norm(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """`squared_norm` of one tensor or more, in float32, left on their device."""
+    ops, single = paddle._C_ops, paddle.float32
+    norms = [ops.squared_l2_norm(t if t.dtype == single else t.astype(single)) for t in tensors]
+    return ops.concat(norms, 0).sum()
+
+
+def divide_all(tensors: Sequence[paddle.Tensor], divisor: paddle.Tensor) -> None:
+    """Divide dense tensors of one type in place, with one kernel for all."""
+    paddle._C_ops.check_finite_and_unscale_(tensors, divisor)
 
 
 def zero_gradient(parameter: paddle.Tensor) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from fleettrain.compat.generators import paddle_generators_kept
+from fleettrain.compat.reading import number
 
 # The first number of a key, which keeps the uses apart.
 STEP, ROW, ORDER, EVALUATION = range(4)
@@ -16,8 +17,8 @@ STEP, ROW, ORDER, EVALUATION = range(4)
 def seed_all(*key: int) -> None:
     """Seed Python's, numpy's and Paddle's global generators from some integers."""
     seed = 0
-    for number in key:
-        seed = (seed + int(number) + 1) * 0x9E3779B97F4A7C15 % 2**64
+    for part in key:
+        seed = (seed + int(part) + 1) * 0x9E3779B97F4A7C15 % 2**64
         seed ^= seed >> 29
     random.seed(seed)
     # All three are Mersenne Twisters: equal seeds would make them draw equal numbers.
@@ -27,7 +28,7 @@ def seed_all(*key: int) -> None:
 
 def next_draws() -> tuple[float, float, float]:
     """One number from each global generator, which shows whether anything else has drawn."""
-    return random.random(), np.random.random(), paddle.rand([1], "float32").item()
+    return random.random(), np.random.random(), number(paddle.rand([1], "float32"))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from fleettrain.compat.operations import watched
+from fleettrain.compat.reading import number
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.step_output import describe
 from fleettrain.core.loss.trace import LossTrace
@@ -184,7 +185,7 @@ class FunctionMetric:
                 raise ConfigError(
                     f"the metric {self._name!r} must give one number, not {describe(result)}"
                 )
-            value = float(result.item() if hasattr(result, "item") else result)
+            value = number(result)
             terms = [term for term in trace.terms(result) or () if term.kind != "constant"]
             kinds = {term.kind for term in terms}
             counts = {float(term.count(None)) for term in terms if term.kind == "mean"}

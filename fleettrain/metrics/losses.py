@@ -4,11 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-import paddle
 
-
-def _number(value: Any) -> float:
-    return value.item() if isinstance(value, paddle.Tensor) else float(value)
+from fleettrain.compat.reading import fetched, number
 
 
 class LossTotal:
@@ -28,12 +25,12 @@ class LossTotal:
     def read(self) -> None:
         """Wait for the device, and let go of the tensors."""
         found: dict[int, list[float]] = {}
-        for place, value, weight in self.unread:
+        for place, value, weight in fetched(self.unread):
             # A step whose loss is not finite was skipped; an evaluation has to show it.
-            skipped = weight is None and not math.isfinite(value := _number(value))
-            if not skipped and (weight := 1.0 if weight is None else _number(weight)):
+            skipped = weight is None and not math.isfinite(value := number(value))
+            if not skipped and (weight := 1.0 if weight is None else number(weight)):
                 totals = found.setdefault(place, [0.0, 0.0])
-                totals[0] += _number(value) * weight
+                totals[0] += number(value) * weight
                 totals[1] += weight
         self.unread = []
         if found:

@@ -6,6 +6,7 @@ from typing import Any
 
 import paddle
 
+from fleettrain.compat.reading import fetched, number
 from fleettrain.core.loss.step_output import describe, is_scalar
 from fleettrain.errors import ConfigError
 
@@ -37,7 +38,7 @@ class Scalars:
                 f"state.log takes a name and one number, not {name!r} and {describe(value)}"
             )
         is_tensor = isinstance(value, paddle.Tensor)
-        self.pending.append((name, value.detach() if is_tensor else _number(value)))
+        self.pending.append((name, value.detach() if is_tensor else number(value)))
 
     def add(self, scalars: Mapping[str, Any], weight: Any) -> None:
         """Count those of a micro-batch, and all that was logged before it ended."""
@@ -61,8 +62,8 @@ class Scalars:
 
     def _read(self) -> None:
         unread, self._unread = self._unread, []
-        for name, value, weight, step in unread:
-            value, weight = _number(value), _number(weight)
+        for name, value, weight, step in fetched(unread):
+            value, weight = number(value), number(weight)
             # As with the loss: a training step may have been skipped, and an evaluation shows it.
             if weight and (math.isfinite(value) or not step):
                 self._merge_total(name, value * weight, weight)
@@ -116,7 +117,3 @@ class Scalars:
 
 def clash(name: str) -> ConfigError:
     return ConfigError(f"another result is called {name!r}. Log the scalar under another name")
-
-
-def _number(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)

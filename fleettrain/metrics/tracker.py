@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from fleettrain.compat.reading import fetched
 from fleettrain.compat.tensors import view
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.arguments import as_column
@@ -225,6 +226,7 @@ class MetricTracker:
         updates, self._updates = self._updates, []
         if held or updates:
             self._held = 0
+            held, updates = fetched((held, updates))
         for update, fields in updates:
             update(*(field if field is None else np.asarray(on_host(field)) for field in fields))
         if not held:

@@ -11,6 +11,7 @@ import paddle
 
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state
+from fleettrain.compat.tensors import all_finite
 from fleettrain.core.loss import StepOutput
 from fleettrain.core.objective import Objective
 from fleettrain.core.state import State
@@ -154,6 +155,10 @@ class Engine(ABC):
     def gradients(self) -> list[paddle.Tensor]:
         """The step's gradients, for callbacks to read or to change in place."""
         return []
+
+    def gradients_are_finite(self) -> bool:
+        """Whether this worker's gradients are free of NaN and infinity."""
+        return all_finite(self.gradients())
 
     def synchronize(self) -> None:
         """Make every worker's model whole and equal, before it is evaluated or saved.

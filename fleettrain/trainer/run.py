@@ -182,5 +182,8 @@ class Run:
     def gradients(self) -> list[paddle.Tensor]:
         return self.engine.gradients()
 
+    def gradients_are_finite(self) -> bool:
+        return self.engine.gradients_are_finite()
+
     def roles(self, batch: Any) -> Roles:
         return self.objective.fields.to_change(batch)

@@ -214,9 +214,8 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all():
 
 def test_unscale():
     gradients = [paddle.full([2], 8, dtype) for dtype in ("float32", "float64")]
-    assert not unscale(gradients, 4.0)
+    unscale(gradients, 4.0)
     assert [gradient.tolist() for gradient in gradients] == [[2, 2], [2, 2]]
-    assert unscale([*gradients, paddle.full([1], float("inf"))], 4.0)
 
 
 def test_a_row_sparse_gradient_is_refused():

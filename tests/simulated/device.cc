@@ -3,8 +3,16 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 #include "paddle/phi/backends/device_ext.h"
+
+static thread_local int current = 0;
+
+static size_t cards() {
+  const char* count = std::getenv("SIM_CARDS");
+  return count ? std::atoi(count) : 1;
+}
 
 extern "C" void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
@@ -16,16 +24,17 @@ extern "C" void InitPlugin(CustomRuntimeParams* params) {
 
   // Every call finishes before it returns, so streams and events have nothing to do.
   auto nothing = [](auto...) { return C_SUCCESS; };
-  d.init_device = d.set_device = d.deinit_device = d.synchronize_device = nothing;
+  d.init_device = d.deinit_device = d.synchronize_device = nothing;
   d.destroy_stream = d.synchronize_stream = nothing;
-  d.destroy_event = d.synchronize_event = nothing;
+  d.destroy_event = d.synchronize_event = d.query_event = nothing;
   d.record_event = d.stream_wait_event = nothing;
   d.create_stream = [](C_Device, C_Stream* out) { return *out = nullptr, C_SUCCESS; };
   d.create_event = [](C_Device, C_Event* out) { return *out = nullptr, C_SUCCESS; };
 
-  d.get_device = [](C_Device device) { return device->id = 0, C_SUCCESS; };
-  d.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
-  d.get_device_list = [](size_t* devices) { return devices[0] = 0, C_SUCCESS; };
+  d.set_device = [](C_Device device) { return current = device->id, C_SUCCESS; };
+  d.get_device = [](C_Device device) { return device->id = current, C_SUCCESS; };
+  d.get_device_count = [](size_t* count) { return *count = cards(), C_SUCCESS; };
+  d.get_device_list = [](size_t* ids) { return std::iota(ids, ids + cards(), 0), C_SUCCESS; };
   d.device_min_chunk_size = [](C_Device, size_t* size) { return *size = 64, C_SUCCESS; };
   d.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
     return *total = *free = size_t{8} << 30, C_SUCCESS;

@@ -98,7 +98,7 @@ def test_a_device_gives_the_results_of_the_cpu(run, on_cpu, kind):
 
 def test_a_step_reads_only_what_guards_the_update_and_the_next_batch_is_ready(run):
     reads, ahead = run[2]
-    assert reads == 2 * 20  # the loss, and whether the gradients are finite
+    assert reads == 20
     assert ahead == [1] * 20
 
 

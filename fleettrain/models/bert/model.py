@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.static import InputSpec
 
+from fleettrain.compat.tensors import to_numpy
 from fleettrain.core.recipe import Schedule
 from fleettrain.core.weights import get_weights, linear_weights
 from fleettrain.data.text.tokenizer import NoTokenizer, Tokenizer, TokenizerSource
@@ -230,7 +231,7 @@ class Bert(nn.Layer):
                 f"the batch has rows of {shape[1]} tokens, and this Bert takes {most}. Cut them, "
                 f"as with Texts(max_length={most})"
             )
-        ids = input_ids.numpy()
+        ids = to_numpy(input_ids)
         if (wrong := ids[(ids < 0) | (ids >= self.config.vocab_size)]).size:
             raise DataError(
                 f"the token id {wrong[0]} is outside this Bert's {self.config.vocab_size} words. "

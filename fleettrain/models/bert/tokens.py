@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from fleettrain.compat.tensors import to_numpy
 from fleettrain.errors import DataError
 
 _HIDDEN = -1e9  # added to the attention score of padding
@@ -79,7 +80,7 @@ class Packed:
     """
 
     def __init__(self, mask: Tensor) -> None:
-        real = mask.numpy() != 0
+        real = to_numpy(mask) != 0
         real[~real.any(1), 0] = True  # a row without tokens must still give an output
         self._real, lengths = real, real.sum(1)
         self._places = paddle.to_tensor(np.flatnonzero(real))
@@ -102,7 +103,7 @@ class Packed:
 
     def at(self, values: Tensor, positions: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
         """`head` of the values at `positions`, [rows, count], with zeros where those are -1."""
-        places = positions.numpy()
+        places = to_numpy(positions)
         wanted, (rows, length) = places >= 0, self._real.shape
         if len(places) != rows or places.max(initial=0) >= length:
             raise DataError(f"masked_positions needs {rows} rows of places below {length}, or -1")

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from fleettrain.compat import tensors
+from fleettrain.compat.reading import number
 from fleettrain.sparse.table.protocol import Rows, SharedRowStore, Spec
 from fleettrain.sparse.table.rules import STATE, Rule
 
@@ -43,7 +44,7 @@ class Blocks:
             state[:, index] = column
         for own in (slots.get(path, {}) for path in self.parameters):
             if rule and "beta2_pow_acc" in own and rule.beta2 > 0:
-                power = float(own["beta2_pow_acc"].item())
+                power = number(own["beta2_pow_acc"])
                 steps = round(math.log(power, rule.beta2)) - 1 if power else _LONG_AGO
         self.table.restart(len(names), steps=steps)
         flat = state.reshape(len(self.ids), -1)

@@ -6,6 +6,7 @@ import xxhash
 from paddle import Tensor, nn
 
 from fleettrain.compat.embedding import is_sparse_embedding
+from fleettrain.compat.reading import number
 from fleettrain.errors import CheckpointError
 
 if TYPE_CHECKING:  # a model without tables must not load numba
@@ -29,7 +30,7 @@ class TableLayer(nn.Layer):
 
     def check_filled(self) -> None:
         """Refuse to answer from an empty table when the model's other weights are trained."""
-        if not self.lookup.filled and self.handle.item():
+        if not self.lookup.filled and number(self.handle):
             raise CheckpointError(
                 "This model was given trained weights without its sparse tables, which a "
                 "state_dict does not hold. Use trainer.save and trainer.load."

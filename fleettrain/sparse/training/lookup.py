@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from fleettrain.compat.tensors import view, wrap
+from fleettrain.compat.tensors import to_numpy, view, wrap
 from fleettrain.core.ragged import Ragged
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.sparse.table import kernels
@@ -19,7 +19,7 @@ _MAX_CALLS = 4096  # a script may go on calling the model after the Trainer's la
 
 
 def as_ids(ids: Any, what: str = "ids") -> np.ndarray:
-    array = ids.numpy() if isinstance(ids, paddle.Tensor) else np.asarray(ids)
+    array = to_numpy(ids) if isinstance(ids, paddle.Tensor) else np.asarray(ids)
     if array.dtype.kind not in "iu":
         raise DataError(
             f"An embedding's {what} must be integers, not {array.dtype}. "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from fleettrain.compat.tensors import to_numpy
 from fleettrain.core.ragged import Ragged
 
 _INTEGERS = (paddle.int64, paddle.int32, paddle.int16, paddle.int8, paddle.uint8)
@@ -49,7 +50,7 @@ class Field:
 
 
 def _array(value: Any) -> np.ndarray:
-    array = value.numpy() if isinstance(value, paddle.Tensor) else value
+    array = to_numpy(value) if isinstance(value, paddle.Tensor) else value
     return array.astype(np.int64, copy=False)
 
 

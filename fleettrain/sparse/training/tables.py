@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 
 from fleettrain.compat.optimizers.settings import parameter_groups
+from fleettrain.compat.reading import number
 from fleettrain.compat.tensors import assign
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError
@@ -220,7 +221,7 @@ class Tables:
         for learner, (tensor, norm) in self._norms.items():
             # Dividing in float32 too keeps the scale exact where a callback changed nothing.
             before = float(np.float32(norm * factor))
-            scales[learner] *= tensor.item() / before if before else 1.0
+            scales[learner] *= number(tensor) / before if before else 1.0
         for _, group in self._groups:
             clip_and_apply(group, {e: s for e, s in scales.items() if e.group is group})
         self._norms = {}

@@ -76,6 +76,10 @@ class AllReduce(Exchange):
         with nullcontext() if self._overlap else self._wrapper.no_sync():
             return super().backward(self._wrapper(loss))
 
+    @property
+    def gradients_are_complete(self) -> bool:
+        return bool(self._overlap)
+
     def reduce(self, totals: Totals) -> Totals:
         if self._norms:
             self._norms.finish()

@@ -57,6 +57,11 @@ class Exchange:
         with self.context.hooks.around("around_backward"):
             loss.backward()
 
+    @property
+    def gradients_are_complete(self) -> bool:
+        """After the last `backward`: whether `reduce` will leave the gradients as they are."""
+        return not self.adds_gradients
+
     def reduce(self, totals: Totals) -> Totals:
         """Complete the gradients, and sum `totals` over the workers that share them."""
         return totals

@@ -9,14 +9,15 @@ import paddle
 
 from fleettrain.compat.buffers import values_of
 from fleettrain.compat.optimizers.state import joined_state, split_state
-from fleettrain.compat.tensors import all_finite
+from fleettrain.compat.reading import numbers
+from fleettrain.compat.tensors import all_finite, queued_squared_norm
 from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
 from fleettrain.strategies.eager.tables import Placement
 from fleettrain.strategies.eager.turns import take_turns
 from fleettrain.strategies.eager.update import Update
-from fleettrain.strategies.eager.weighting import read, scaled, weight_of
+from fleettrain.strategies.eager.weighting import Factor, scaled, weight_of
 from fleettrain.strategies.engine import Agreement, Context, Engine, Record, StepLoss, Totals
 from fleettrain.utils.signals import uninterrupted
 
@@ -48,6 +49,7 @@ class EagerEngine(Engine):
         self.exchange, self.placement, self.apart = exchange, placement, exchange.apart
         self.updates: Sequence[Update] = ()  # one for each optimizer of the latest `fit`
         self._turn_weights: dict[int, float] = {}  # each turn has its own `_weight_per_row`
+        self._finite: bool | None = None  # the dense gradients, if that was read with the loss
         self._make_update, self._notes, self._check = make_update, notes, check
 
     def describe(self) -> str:
@@ -172,11 +174,7 @@ class EagerEngine(Engine):
                 results.append((output.loss, weight, batch.rows, summed))
             if self.placement.tables:
                 self.placement.tables.check_gradients()
-            # The step waits for the device only here, as the update must not run on a bad loss.
-            totals = Totals()
-            for loss, weight, count, summed in results:
-                totals = totals.plus(*read(loss, weight), count, summed)
-            totals = exchange.reduce(totals)
+            totals = exchange.reduce(self._read(results))
             if not totals.weight:
                 self._clear_gradients()  # of a mean over nothing, which may be NaN
             elif not (alone or totals.summed or math.isclose(totals.weight, expected)):
@@ -184,6 +182,19 @@ class EagerEngine(Engine):
                     for found in self.gradients():
                         values_of(found).scale_(expected / totals.weight)
         return self._step_loss(exchange.report(totals))
+
+    def _read(self, results: list[tuple[paddle.Tensor, Factor, int, bool]]) -> Totals:
+        """The step's one wait for a device, as the update must not run on a NaN."""
+        wanted = [value for result in results for value in result[:2]]
+        final = self.context.hooks.keep_finite and self.exchange.gradients_are_complete
+        early = self._dense_gradients() if final and self.state.device != "cpu" else ()
+        if dense := [found for found in early if not found.is_selected_rows()]:
+            wanted.append(queued_squared_norm(dense))
+        values, totals = iter(numbers(wanted)), Totals()
+        for _, _, rows, summed in results:
+            totals = totals.plus(next(values), next(values), rows, summed)
+        self._finite = math.isfinite(next(values)) if dense else None
+        return totals
 
     def _search(self, batches: list[Batch], rows: int) -> paddle.Tensor:
         """The closure that L-BFGS calls at each point that it tries."""
@@ -200,13 +211,21 @@ class EagerEngine(Engine):
     def _dense_gradients(self) -> list[paddle.Tensor]:
         return [found for update in self._moving() for found in update.gradients()]
 
+    def gradients_are_finite(self) -> bool:
+        tables = self.placement.tables
+        return (not tables or tables.gradients_are_finite()) and self._dense_are_finite()
+
+    def _dense_are_finite(self) -> bool:
+        return all_finite(self._dense_gradients()) if self._finite is None else self._finite
+
     def _gradients_are_finite(self) -> bool:
         tables = self.placement.tables  # each worker has only its own part of their gradients
         if tables and self.on_any_rank(not tables.gradients_are_finite()):
             return False
-        return all_finite(self._dense_gradients())
+        return self._dense_are_finite()
 
     def _clear_gradients(self) -> None:
+        self._finite = None
         for parameter in self._parameters:
             parameter.clear_gradient(False)
 

@@ -33,13 +33,6 @@ def scaled(loss: paddle.Tensor, scale: Factor) -> paddle.Tensor:
     return loss * scale.astype(loss.dtype)
 
 
-def read(loss: paddle.Tensor, weight: Factor) -> tuple[float, float]:
-    """Both values, with one read from the device."""
-    if isinstance(weight, float):
-        return loss.item(), weight
-    return tuple(paddle.stack([_scalar(loss), weight]).numpy().tolist())
-
-
 def _scalar(value: paddle.Tensor) -> paddle.Tensor:
     value = value.detach() if value.dtype == paddle.float32 else value.detach().astype("float32")
     return value.sum() if value.ndim else value

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from fleettrain.compat.reading import number
 from fleettrain.compat.tensors import all_finite, assign, to_numpy
 from fleettrain.core.loss import StepOutput
 from fleettrain.data.plan import Batch
@@ -82,7 +83,7 @@ class StaticEngine(Engine):
             counted = [each for each in results if each.weight]
             totals = Totals()
             for batch, output, weight in counted:
-                totals = totals.plus(output.loss.item(), weight, batch.rows, loss.summed)
+                totals = totals.plus(number(output.loss), weight, batch.rows, loss.summed)
             with self.context.hooks.around("around_communication"):
                 *sums, weightless = self.group.sum([*totals, len(results) - len(counted)])
             totals = Totals(*sums)
@@ -164,7 +165,7 @@ class StaticEngine(Engine):
             graph.update()
             for wish in self._scalers:
                 if wish.keep_loss_scale:
-                    wish.keep_loss_scale(memory.get(meta_optimizers.LOSS_SCALE).item())
+                    wish.keep_loss_scale(number(memory.get(meta_optimizers.LOSS_SCALE)))
         self._apart = self._local_sgd
 
     def synchronize(self) -> None:
