@@ -2,6 +2,7 @@ import paddle
 import pytest
 
 from fleettrain import Trainer
+from fleettrain.compat.optimizers.direct_update import direct_update
 from tests import plain
 
 
@@ -33,3 +34,12 @@ def test_a_parameters_own_rate_counts(name):
     ours, theirs = (kind(0.01, parameters=model.parameters()) for model in models)
     Trainer(models[0], ours).fit(data, batch_size=10, shuffle=False)
     plain.assert_close(plain.weights(models[0]), plain.loop(models[1], theirs, data, 10), 1e-6)
+
+
+def test_a_paddle_that_was_not_tested_gets_the_public_call(monkeypatch):
+    parameters = paddle.nn.Linear(2, 2).parameters()
+    arguments = paddle.optimizer.Adam(parameters=parameters), parameters, parameters
+    monkeypatch.setattr(paddle, "__version__", "3.3.1")
+    assert direct_update(*arguments)
+    monkeypatch.setattr(paddle, "__version__", "3.4.0")
+    assert direct_update(*arguments) is None

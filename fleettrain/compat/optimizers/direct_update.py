@@ -15,12 +15,14 @@ from paddle import _C_ops
 from paddle.optimizer import SGD, Adam, AdamW, Momentum, Optimizer
 
 from fleettrain.compat.optimizers.state import create_state
-from fleettrain.compat.tensors import squared_norm
+from fleettrain.compat.tensors import divide_all, queued_squared_norm, squared_norm
 
 Tensors = list[paddle.Tensor]
 Pairs = list[tuple[paddle.Tensor, paddle.Tensor]]
 Kernel = Callable[[Tensors, paddle.Tensor], None]
 
+# The kernels' arguments change without notice: later GPU kernels take the rate as float64.
+TESTED = ("2.6.2", "3.3.1")
 # Paddle 3 added AMSGrad's accumulator and switch to the Adam kernels.
 _AMSGRAD = "amsgrad" in inspect.signature(Adam).parameters
 _NO_SLOT, _OFF = ([None], [False]) if _AMSGRAD else ([], [])
@@ -104,11 +106,18 @@ def clipped(clip: Any, pairs: Pairs) -> Pairs:
     """`clip(pairs)`, for pairs of a parameter and its gradient. It may work in place."""
     if not (clip and pairs):
         return pairs
-    plain = all(g.place.is_cpu_place() and not g.is_selected_rows() for _, g in pairs)
-    if type(clip) is not paddle.nn.ClipGradByGlobalNorm or not plain:
+    if type(clip) is not paddle.nn.ClipGradByGlobalNorm or any(
+        g.is_selected_rows() for _, g in pairs
+    ):
         return clip(pairs)
-    # Paddle multiplies every gradient by a tensor, even by 1, which is slow on a CPU.
+    # Paddle multiplies every gradient by a tensor, even by 1, each in an operation of its own.
     gradients = [g for p, g in pairs if getattr(p, "need_clip", True)]
+    if gradients and not gradients[0].place.is_cpu_place():
+        if any(g.dtype != paddle.float32 for g in gradients):
+            return clip(pairs)
+        excess = queued_squared_norm(gradients).sqrt() / clip.clip_norm
+        divide_all(gradients, excess.clip(min=1.0).unsqueeze(0))
+        return pairs
     norm = math.sqrt(squared_norm(gradients))
     for gradient in gradients if norm > clip.clip_norm else ():
         _C_ops.scale_(gradient, clip.clip_norm / norm, 0.0, True)
@@ -119,6 +128,8 @@ def direct_update(
     optimizer: Optimizer, parameters: Tensors, gradients: Tensors
 ) -> Callable[[Tensors], None] | None:
     """A function of the gradients that stands in for `optimizer.step()`, if there is one."""
+    if paddle.__version__ not in TESTED:
+        return None
     if not parameters or not _is_plain(optimizer, parameters, gradients):
         return None
     create_state(optimizer, parameters)
