@@ -8,6 +8,7 @@ rank's share. `fleet.init` is not called because it would start a second gloo gr
 import logging
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from paddle.optimizer import Optimizer
 from fleettrain.utils.patching import patched
 
 Tensors = list[paddle.Tensor]
+_SMALL = 1 << 16  # values, which take less time to copy than a message of their own takes
 
 
 class Shards:
@@ -50,8 +52,24 @@ class Shards:
         """Give every rank the owner's value of these parameters, which must have gradients."""
         shares = self._fleet._rank2params
         for rank in shares:
-            shares[rank] = [p for p in parameters if self.owners[p.name] == rank]
+            shares[rank], small = [], defaultdict(list)
+            for p in (p for p in parameters if self.owners[p.name] == rank):
+                (small[p.dtype] if math.prod(p.shape) < _SMALL else shares[rank]).append(p)
+            for alike in small.values():
+                _broadcast_together(alike, rank)
         self._fleet._sharding_sync_parameters()
+
+
+def _broadcast_together(parameters: Tensors, owner: int) -> None:
+    sizes, own = [math.prod(p.shape) for p in parameters], paddle.distributed.get_rank() == owner
+    with paddle.no_grad():
+        if own:
+            flat = paddle.concat([p.reshape([-1]) for p in parameters])
+        else:
+            flat = paddle.empty([sum(sizes)], parameters[0].dtype)
+        paddle.distributed.broadcast(flat, owner)
+        for parameter, part in () if own else zip(parameters, flat.split(sizes), strict=True):
+            parameter.copy_(part.reshape(parameter.shape), False)
 
 
 def _strategy() -> Any:
