@@ -39,10 +39,17 @@ class Client:
     """Calls have deadlines, and are repeated for as long as the server lives.
 
     A thread for each server holds a stream open, by which each end knows that the other lives.
+    If this worker hosts server number `rank`, `hosted` gives that one's reply to a request.
     """
 
     def __init__(
-        self, servers: Sequence[str], rank: int, workers: int, transport: Transport, noun: str
+        self,
+        servers: Sequence[str],
+        rank: int,
+        workers: int,
+        transport: Transport,
+        noun: str,
+        hosted: Callable[[bytes], bytes] | None = None,
     ) -> None:
         self.size, self.rank, self.workers = len(servers), rank, workers
         self.failure: str | None = None
@@ -50,6 +57,7 @@ class Client:
         self.raised = False  # whether the script has been told of the failure
         self.unused: list[str] = []  # the keys of tables that the servers may drop
         self._transport, self._process = transport, secrets.token_hex(8)
+        self._hosted = hosted
         self._metadata = ((TOKEN_KEY, transport.token),)
         self._lock = threading.RLock()
         self._links = [_Link(f"{noun} {i} at {a}", a) for i, a in enumerate(servers)]
@@ -129,9 +137,10 @@ class Client:
     def _exchange(self) -> dict[int, Any]:
         """The futures end with this call. Later, their destructors could swallow a Ctrl-C."""
         requests = {i: self._request(link) for i, link in enumerate(self._links) if link.queue}
-        # A future costs a thread, so the first request is a plain call.
-        futures = {i: self._start(i, requests[i]) for i in list(requests)[1:]}
-        return {i: self._finish(i, requests[i], futures.get(i)) for i in requests}
+        # A future costs a thread, so one request is a plain call: that to this process, if any.
+        order = sorted(requests, key=lambda i: i != self.rank)
+        futures = {i: self._start(i, requests[i]) for i in order[1:]}
+        return {i: self._finish(i, requests[i], futures.get(i)) for i in order}
 
     def _request(self, link: _Link) -> bytes:
         operations, link.queue, link.answers = link.queue, [], []
@@ -146,6 +155,12 @@ class Client:
 
     def _finish(self, server: int, request: bytes, future: Any) -> Any:
         link, deadline = self._links[server], self._transport.peer_timeout
+        if self._hosted and server == self.rank:
+            try:
+                return wire.decode(self._hosted(request))
+            except PeerError as error:
+                self._end(f"{link.name} reports: {error}")
+                self.check()
         while True:
             try:
                 reply = future.result() if future else link.call(request, deadline, self._metadata)
@@ -184,8 +199,6 @@ class Client:
                 self._connect(link)
 
     def _fail(self, link: _Link, error: Any) -> None:
-        if self.ended.is_set():
-            return
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             problem = (
                 f"refused this worker's token. Set {TOKEN_VARIABLE} to the same secret in every "
@@ -200,7 +213,12 @@ class Client:
                 f"did not answer within {self._transport.join_timeout:g} s, the wait that "
                 f"FLEETTRAIN_JOIN_TIMEOUT sets ({error.details()})"
             )
-        self.failure = f"{link.name} {problem}"
+        self._end(f"{link.name} {problem}")
+
+    def _end(self, failure: str) -> None:
+        if self.ended.is_set():
+            return
+        self.failure = failure
         self.ended.set()
         for other in self._links:
             other.channel.close()  # which ends the calls that wait on it

@@ -67,7 +67,8 @@ class Connection:
             self._shard = Server(own, place, role.world_size, transport, self.group.one_host)
             servers = tuple(self.group.gather(self._shard.address))
         noun = "server" if role.servers else "worker"
-        self.client = Client(servers, role.rank, role.world_size, transport, noun)
+        hosted = self._shard.answer if self._shard else None
+        self.client = Client(servers, role.rank, role.world_size, transport, noun, hosted)
         # After a failure, the script may stay blocked elsewhere, as in a collective.
         Watchdog(lambda: None if self.client.raised else self.client.failure)
         # Unlike `atexit`, this runs while a hosted shard's thread pool still takes work.

@@ -1,5 +1,6 @@
 """A table whose rows are spread over servers."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -115,6 +116,9 @@ class RemoteTable(SharedRowStore):
     def commit(self, rule: Rule | None) -> None:
         self.client.post(self._to_all(on_shard(Shard.commit, self.key, rule)))
 
+    def by_shard(self, ids: np.ndarray) -> np.ndarray:
+        return ids[np.argsort(kernels.shard_of(ids, self.client.size), kind="stable")]
+
     def flush(self) -> None:
         self.client.flush()
 
@@ -139,7 +143,7 @@ class RemoteTable(SharedRowStore):
 
     def _later(
         self, ids: np.ndarray, operation: Operation
-    ) -> tuple[list[np.ndarray], Callable[[], list[Any]]]:
+    ) -> tuple[list[Any], Callable[[], list[Any]]]:
         parts, operations = self._split(ids, operation)
         return parts, self.client.ask_later(operations)
 
@@ -148,24 +152,29 @@ class RemoteTable(SharedRowStore):
         if self.client.size == 1:
             return [], {0: whole}
         owners = kernels.shard_of(np.ascontiguousarray(ids), self.client.size)
-        parts = [np.flatnonzero(owners == server) for server in range(self.client.size)]
+        parts: list[Any]
+        if (owners[1:] >= owners[:-1]).all():
+            ends = np.searchsorted(owners, np.arange(self.client.size + 1))
+            parts = [slice(*pair) for pair in itertools.pairwise(ends)]
+        else:
+            parts = [np.flatnonzero(owners == server) for server in range(self.client.size)]
         return parts, {i: _cut(whole, part) for i, part in enumerate(parts)}
 
 
-def _cut(fields: tuple[Any, ...], part: np.ndarray) -> tuple[Any, ...]:
+def _cut(fields: tuple[Any, ...], part: np.ndarray | slice) -> tuple[Any, ...]:
     cut = list(fields)
     for index, each in enumerate(fields):
         if isinstance(each, np.ndarray):
-            cut[index] = each.take(part, 0)
+            cut[index] = each[part] if isinstance(part, slice) else each.take(part, 0)
         elif isinstance(each, (Rows, Counts)):
             cut[index] = _cut(each, part)
     return tuple(cut)
 
 
-def _in_order(parts: list[np.ndarray], answers: Sequence[np.ndarray]) -> np.ndarray:
+def _in_order(parts: list[Any], answers: Sequence[np.ndarray]) -> np.ndarray:
     if len(answers) == 1:
         return answers[0]
-    whole = np.empty((sum(map(len, parts)), *answers[0].shape[1:]), answers[0].dtype)
+    whole = np.empty((sum(map(len, answers)), *answers[0].shape[1:]), answers[0].dtype)
     for part, answer in zip(parts, answers, strict=True):
         whole[part] = answer
     return whole

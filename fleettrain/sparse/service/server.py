@@ -80,6 +80,11 @@ class Server(grpc.GenericRpcHandler):
         self._server.stop(grace=2).wait()
         self._pool.shutdown()
 
+    def answer(self, request: bytes) -> bytes:
+        """The reply to the worker in this process, whose requests need no network and no retry."""
+        rank, _, _, batch = wire.decode(request)
+        return self._run(rank, batch)
+
     def service(self, details: Any) -> Any:
         """gRPC asks this for the handler of each call."""
         token = dict(details.invocation_metadata).get(TOKEN_KEY, "")

@@ -152,5 +152,8 @@ class SharedRowStore(RowStore, Protocol):
     def merge(self, change: Rows, steps: int) -> None:
         """Add what a worker learned alone up to `steps`: changes, with the usage that it saw."""
 
+    def by_shard(self, ids: np.ndarray) -> np.ndarray:
+        """`ids` in the order in which their rows go to the shards without being copied."""
+
     def flush(self) -> None:
         """Send what is queued."""

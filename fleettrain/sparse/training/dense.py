@@ -26,15 +26,18 @@ class Blocks:
         counts = [math.ceil(math.prod(p.shape) / BLOCK) for p in parameters.values()]
         self._owners = np.repeat(np.arange(len(counts)), counts)
         self._starts = BLOCK * np.cumsum([0, *counts[:-1]])
-        self.ids = np.arange(len(self._owners))
+        self.ids = self.table.by_shard(np.arange(len(self._owners)))
         self._buffer = np.zeros((len(self.ids), BLOCK), np.float32)
         self._seen = self._buffer  # the weights that the last pull brought
         self._usage = np.zeros((len(self.ids), 2), np.uint32)
 
     def upload(self, rule: Rule | None, slots: dict[str, dict[str, np.ndarray]]) -> None:
         """Send the parameters' values, and the optimizer's `slots` for them, by path and name."""
-        names = STATE[rule.kind] if rule else ()
-        state = np.full((len(self.ids), len(names), BLOCK), rule.initial if rule else 0, np.float32)
+        names, initial = (STATE[rule.kind], rule.initial) if rule else ((), 0.0)
+        if not any(slots.get(path) for path in self.parameters):
+            self.table.restart(len(names), initial)
+            return self.table.assign(self.ids, self._weights(), initial)
+        state = np.full((len(self.ids), len(names), BLOCK), initial, np.float32)
         steps = 0
         for index, name in enumerate(names):
             column = state[:, index].copy()
@@ -77,7 +80,8 @@ class Blocks:
 
     def merge(self) -> None:
         """Queue what has changed here since the last `pull(with_usage=True)`."""
-        change = self._weights() - self._seen
+        change = self._weights()
+        change -= self._seen
         if change.any():
             self.table.merge(Rows(self.ids, change, change[:, :0], self._usage), 0)
 
