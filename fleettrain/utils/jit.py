@@ -15,6 +15,7 @@ from typing import Any
 
 import numba
 from numba.core import caching
+from numba.core.runtime import rtsys
 
 
 def jit(*types: Any, uses: Path | None = None, **options: Any) -> Callable[..., Any]:
@@ -97,9 +98,11 @@ def _cache(function: Callable[..., Any], folder: Path, version: str) -> Any:
     class Cache(caching.FunctionCache):
         _impl_class = Files
 
-        def load_overload(self, *arguments: Any) -> Any:
+        def load_overload(self, types: Any, context: Any) -> Any:
+            # numba would first load its whole compiler, in 0.4 s. A kernel needs only the runtime.
+            rtsys.initialize(context)
             try:
-                return super().load_overload(*arguments) if _make_private(folder) else None
+                return self._load_overload(types, context) if _make_private(folder) else None
             except Exception:  # a file that was cut short, as by a power cut
                 with contextlib.suppress(OSError):
                     self.flush()

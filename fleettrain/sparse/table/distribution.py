@@ -4,9 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
-from fleettrain.sparse.table.kernels import INTS, kernel
+from fleettrain.sparse.table.kernels import kernel
 from fleettrain.utils.jit import inline
 
 
@@ -26,7 +25,7 @@ class Distribution(NamedTuple):
 
     def transform(self, values: np.ndarray, rows: np.ndarray) -> None:
         """Where `rows` is -1, turn `values` that are uniform in [-1, 1) into draws from this."""
-        _transform(values, rows, *self)
+        _transform(values, rows, *map(float, self))
 
 
 @inline
@@ -40,7 +39,7 @@ def _erfinv(y: float) -> float:
     return x
 
 
-@kernel(types.float32[:, ::1], INTS, *[types.float64] * 4)
+@kernel()
 def _transform(
     values: np.ndarray, rows: np.ndarray, mean: float, std: float, low: float, high: float
 ) -> None:

@@ -22,7 +22,8 @@ _MOVES = 1 << 12  # rows at a time, so that moving them takes little memory
 
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
-    return jit(*arguments, error_model="numpy")
+    """Without the types of its arguments a kernel waits for a call, which suits a rare one."""
+    return jit(*arguments, error_model="numpy", no_cfunc_wrapper=True)
 
 
 @inline
@@ -136,7 +137,8 @@ def gather(
         if rows[i] >= 0:
             copy(out, i, 0, weights, rows[i], 0, dim)
         elif scale == 0:
-            out[i] = 0
+            for j in range(dim):
+                out[i, j] = 0
         else:
             start = _mix(_mix(seed) ^ np.uint64(ids[i]))
             for j in range(dim):
@@ -171,7 +173,7 @@ def squared_norm(values: np.ndarray) -> float:
     return total
 
 
-@kernel(INTS, MATRIX)
+@kernel()
 def checksum(ids: np.ndarray, weights: np.ndarray) -> np.uint64:
     """The sum of a hash of each row, so that their order does not count."""
     total, bits = np.uint64(0), weights.view(np.uint32)
