@@ -113,7 +113,10 @@ class Callback:
         return nullcontext()
 
     def on_eval_end(self, state: State) -> None:
-        """`state.metrics` holds the results, with `val_` in `fit`. The model is as evaluated."""
+        """`state.metrics` holds the results, with `val_` in `fit`, the same on every rank.
+
+        The model is still as it was evaluated.
+        """
 
     def on_epoch_end(self, state: State) -> None:
         """`state.metrics` is the epoch's entry in the history, the same on every rank."""

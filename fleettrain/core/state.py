@@ -62,7 +62,7 @@ class State:
         device: such as "cpu" or "gpu:0".
         settings: the hyperparameters of this call of `fit`.
         rank, world_size, is_main: this process's place in the job.
-        group: sums, gathers and broadcasts over the ranks. Call them on every rank.
+        group: has `sum`, `gather` and `broadcast` over the ranks. Call them on every rank.
         step, epoch: the updates and the epochs that are done.
         epoch_step, steps_per_epoch: the steps done in this epoch, and its length if that is known.
         epochs: the value of `epoch` at which this call of `fit` ends, if it has one.
@@ -74,7 +74,8 @@ class State:
         backward_loss: in `on_backward_start`, the tensor to differentiate. It may be replaced.
         skipped: whether the last step left the weights as they were.
         history: the results of each epoch of this call of `fit`.
-        metric_names: the keys of `metrics` after an epoch. Append those that you add.
+        metric_names: the keys of `metrics` after an epoch, which `monitor=` may name. Append
+            those that you add, in `around_fit`.
         requests: what any rank asked for with `request`, before this boundary.
         stopping: whether `fit` ends at this boundary.
         validating: whether this boundary comes just before validation, or within it.

@@ -11,9 +11,14 @@ from fleettrain.core import seeding
 
 
 class Batch(NamedTuple):
-    """This rank's share of one global batch, which is one micro-batch of a step."""
+    """This rank's share of one global batch, which is one micro-batch of a step.
 
-    data: Any  # a tuple or dict of arrays, as in docs/batches.md; None without rows
+    Attributes:
+        data: a tuple or dict of arrays. None without rows, for which there is `EMPTY`.
+        rows: how many rows that is.
+    """
+
+    data: Any
     rows: int
 
 

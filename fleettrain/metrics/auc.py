@@ -13,7 +13,7 @@ from fleettrain.metrics.base import BuiltIn, by_class, probabilities, spread
 class Auc(BuiltIn):
     """The area under a curve, from counts of each distinct score. `"auc"` is short for it.
 
-    It is exact up to `LIMIT` distinct scores. Beyond that, scores lose their lowest bits until they
+    It is exact up to 131,072 distinct scores. Beyond that, scores lose their lowest bits until they
     fit, which keeps memory flat and does not depend on the order of the rows.
 
     Args:

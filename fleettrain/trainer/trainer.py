@@ -51,11 +51,12 @@ class Trainer:
 
     Args:
         model: any layer. It holds the trained weights afterwards, on every worker.
-        optimizer: left out, what the model's `make_optimizer(schedule)` returns, or Adam. Those in
-            a list take turns in `training_step(batch, optimizer_index)`, or else share one loss.
+        optimizer: left out, what the model's `make_optimizer(schedule)` returns, or Adam; these
+            take up layers that are added or unfrozen between calls of `fit`. Those in a list take
+            turns in `training_step(batch, optimizer_index)`, or else share one loss.
         loss: `(output, label)` to the batch's loss, or a list with one for each output. Left out,
             the model's `training_step` or `loss`, what `forward` returns given `labels=`, or
-            cross-entropy.
+            cross-entropy for integer labels and two or more output columns.
         metrics: names such as "accuracy", functions or metric objects, in a list or named in a
             dict. Left out, the model's `metrics`, or accuracy with the default loss.
         labels: which fields of a batch are labels: a key, a list of keys, or how many fields end a
@@ -69,8 +70,8 @@ class Trainer:
         progress: print a summary, and a bar on a terminal or plain lines in a log.
         lr_interval: step the scheduler after each "step" or each "epoch". Left out it is "step",
             and a schedule that is evidently written for epochs is refused.
-        lr_monitor: what `ReduceOnPlateau` watches. Left out, "val_loss", or "loss" without
-            validation.
+        lr_monitor: what `ReduceOnPlateau` watches, after each epoch and each validation. Left
+            out, "val_loss", or "loss" without validation.
 
     Attributes:
         model, rank, world_size, is_main: the model, and this process's place in the job.
@@ -169,7 +170,15 @@ class Trainer:
     ) -> list[dict[str, float]]:
         """Train until `epochs` or `max_steps`, whichever comes first; for one epoch without either.
 
-        A further call trains on from where this one ended: on the same data, within the epoch.
+        A step is one optimizer update. Given only `max_steps`, it runs as many epochs as that
+        takes. An epoch that is cut short is still validated, and has an entry in the history.
+
+        A further call trains on from where this one ended: on the same data, within the epoch. So
+        `fit(epochs=1)` twice equals `fit(epochs=2)`, but a model's default schedule starts again.
+
+        It puts the model in training mode, except for the sublayers that the script has put in
+        eval mode; a model that is wholly in eval mode is trained as a whole. Afterwards the modes,
+        and Python's, numpy's and Paddle's global generators, are as they were.
 
         Args:
             data: a tuple or dict of arrays, a list of rows, a `Dataset` or `IterableDataset` of
@@ -186,7 +195,7 @@ class Trainer:
 
         Returns:
             For each epoch and each validation within one, a dict of "epoch", "step", "loss",
-            the metrics, and those with "val_".
+            the metrics, and those with "val_". "epoch" counts from 0, and the log's from 1.
 
         Example:
             >>> history = trainer.fit(ImageFolder("train"), ImageFolder("val"), epochs=10)
@@ -339,6 +348,7 @@ class Trainer:
         """Write the weights, the sparse tables, the fields' roles and the class names.
 
         `path` is a folder or an fsspec URL: a new or empty one, or an earlier save to replace.
+        It loads under any launch.
         """
         with self._call("save") as run:
             saving.save(run, path)

@@ -38,6 +38,7 @@ class Texts(Reader):
         tokenizer: the model's name on the Hugging Face Hub, its folder, a tokenizer.json, or a
             `tokenizers.Tokenizer`.
         max_length: cut longer rows to this many tokens. Left out, the most that the model takes.
+            Of a pair, the longer text is cut first.
         classes: the class names in the order of their numbers. Left out, they are sorted.
         words: whether each text is a list of words, which in plain text white space separates.
             Left out, true for a column of lists.

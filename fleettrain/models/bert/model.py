@@ -29,7 +29,7 @@ _HEAD_SPEED = 20.0
 
 
 class Bert(nn.Layer):
-    """A text encoder with a head, and the recipe that trains it. See docs/text.md.
+    """A text encoder with a head, and the recipe that trains it.
 
     `from_pretrained` starts from published weights, and the constructor from random ones.
 
