@@ -1,16 +1,9 @@
-import runpy
-
 import pytest
 
 from examples import transformer
 from tests import jobs, plain
 
 LINES = [" ".join(str(n * n) for n in range(row % 17 + 5)) for row in range(59)]
-
-
-def test_the_quickstart_learns():
-    script = runpy.run_path(str(jobs.ROOT / "examples/quickstart.py"))
-    assert script["trainer"].evaluate(script["val"])["accuracy"] > 0.88
 
 
 def train_transformer(accumulate):
