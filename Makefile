@@ -5,7 +5,7 @@ PADDLE ?= cpu
 BIN := $(VENV)/bin
 OLD := $(MAKE) VENV=.venv-2.6 PADDLE=gpu
 
-.PHONY: demo test lint pytest test-2.6 test-system test-gpu bench bench-wide
+.PHONY: demo docs test lint pytest test-2.6 test-system test-gpu bench bench-wide
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/resnet50.py
@@ -17,6 +17,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/api.md from the docstrings, and the site into build/site. A broken link fails it.
+docs: $(VENV)/.docs
+	$(BIN)/python tools/docs/api.py
+	$(BIN)/mkdocs build
 
 # One worker more than there are cores, as many tests wait for other processes.
 pytest: $(VENV)/.dev
