@@ -45,7 +45,7 @@ bench: $(VENV)/.bench .venv-2.6-cpu
 	$(BIN)/python -m benchmarks $(BENCH)
 
 bench-wide: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.wide
+	$(BIN)/python -m benchmarks.wide $(BENCH)
 
 # For the comparison with Paddle's own parameter server.
 .venv-2.6-cpu:

@@ -25,23 +25,22 @@ def click_logs(options, rows=ROWS):
 
 
 def with_fleettrain(train, val, device, precision="float32"):
+    import numba  # noqa: F401 (imports are not timed)
     import paddle
 
-    from fleettrain import Trainer
+    from fleettrain import Trainer, data, models
     from fleettrain.callbacks import AMP
-    from fleettrain.data import Criteo
-    from fleettrain.models import MultiSlotCTR
 
     paddle.seed(0)
-    model, callbacks = MultiSlotCTR(), [] if precision == "float32" else [AMP(dtype=precision)]
+    callbacks = [] if precision == "float32" else [AMP(dtype=precision)]
 
-    def fit():
-        trainer = Trainer(model, callbacks=callbacks, device=device)
-        trainer.fit(Criteo(train), batch_size=BATCH)
+    def fit():  # the first use of a model or a reader compiles or loads its kernels
+        trainer = Trainer(models.MultiSlotCTR(), callbacks=callbacks, device=device)
+        trainer.fit(data.Criteo(train), batch_size=BATCH)
         return trainer
 
     seconds, trainer = peers.timed(fit)
-    return {"seconds": seconds, "auc": trainer.evaluate(Criteo(val), BATCH)["auc"]}
+    return {"seconds": seconds, "auc": trainer.evaluate(data.Criteo(val), BATCH)["auc"]}
 
 
 def per_line_batches(path):

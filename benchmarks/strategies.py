@@ -1,9 +1,11 @@
 """Two ranks with a sharded optimizer, async or geo, against our plain data-parallel step.
 
-One job runs them all in turn, on one thread for each rank. The times are of the whole `fit`, so
-they include handing the weights to the servers and taking the optimizer's state back.
+One job runs them all in turn, on one thread for each rank. The time is the slower rank's, from
+the end of the first step to the end of the last. The rest of `fit` is given apart: it includes
+handing the weights to the servers, and taking the optimizer's state back.
 """
 
+import time
 from functools import cache
 
 from benchmarks import harness, mlp, peers
@@ -40,17 +42,23 @@ def work(title, rows):
 def rank(titles, repeats, device):
     import paddle
 
-    from fleettrain import Trainer, strategies
+    from fleettrain import Callback, Trainer, strategies
+
+    class Clock(Callback):
+        def on_step_end(self, state):
+            ends.append(time.perf_counter())
+
+    ends = []
 
     def fit(build, data, name, size, steps):
         paddle.seed(0)
         kind, options = OPTIONS[name]
         strategy = getattr(strategies, kind)(**options)
-        trainer = Trainer(build(), strategy=strategy, device=device, progress=False)
-        trainer.fit(data, epochs=0)  # the clocks start together
-        seconds, history = peers.timed(lambda: trainer.fit(data, batch_size=size, max_steps=steps))
-        loss = history[-1]["loss"]
-        return {"seconds": seconds, "ms_per_step": 1000 * seconds / steps, "loss": loss}
+        trainer = Trainer(build(), strategy=strategy, callbacks=[Clock()], device=device)
+        whole, _ = peers.timed(lambda: trainer.fit(data, batch_size=size, max_steps=steps))
+        seconds = ends[-1] - ends[-steps]
+        step, rest = 1000 * seconds / (steps - 1), whole - seconds
+        return {"seconds": seconds, "ms_per_step": step, "other_seconds": rest}
 
     results = {title: {name: [] for name in OPTIONS} for title in titles}
     for title in titles:
@@ -71,10 +79,11 @@ def comparisons(options):
         from benchmarks.strategies import rank  # by a name that the ranks can import
 
         variables = [{**each, **peers.threads(1)} for each in jobs.rank_variables(2)]
-        return jobs.call(rank, variables, titles, options.repeats, options.device, timeout=900)[0]
+        return jobs.call(rank, variables, titles, options.repeats, options.device, timeout=900)
 
     def result(title, name, turns):
-        return job()[title][name][turns.pop()]
+        turn = turns.pop()
+        return max((each[title][name][turn] for each in job()), key=lambda run: run["seconds"])
 
     def side(title, name, **more):
         turns = list(range(options.repeats))

@@ -1,6 +1,7 @@
-"""Every call, kind of data, callback and strategy beside `paddle.Model`, on untuned shapes.
+"""Every call, kind of data, callback, model and strategy beside a peer, on untuned shapes.
 
-Both sides run in one process, so the peer gets the CPU tuning too.
+Both sides run in one process, so the peer gets the CPU tuning too. A case is a name, our work and
+the peer's. Each group of cases ends with a row for docs/performance.md.
 """
 
 import argparse
@@ -12,20 +13,23 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
+from benchmarks import report
 from benchmarks.harness import ROOT
-from benchmarks.wide import calls, options, readers
-from benchmarks.wide.work import WORK, compared, seconds
+from benchmarks.wide import calls, loops, options, readers, tables, texts
+from benchmarks.wide.work import WORK, Result, seconds
 
 
-def in_one_process(folder):
-    names = (str(folder / str(number)) for number in itertools.count())
-    for title, work in WORK.items():
-        for source in (calls.on_data, calls.on_files, options.with_options):
-            for name, *sides in source(work, names):
-                yield f"{title}: {name}", *sides
-    yield from readers.cases(folder)
+def on_work(source, work, folder):
+    return source(work, (str(folder / str(number)) for number in itertools.count()))
+
+
+def timed(cases, folder, arguments):
+    for name, *sides in cases(folder):
+        if arguments.case in name:
+            yield Result(name, *seconds(sides, arguments.repeats))
 
 
 def on_two_ranks(side, folder):
@@ -38,40 +42,66 @@ def on_two_ranks(side, folder):
     return json.loads(Path(folder, "times.json").read_text())
 
 
-def rank_lines(repeats, folder):
-    rounds = [[on_two_ranks(side, folder) for side in ("ours", "theirs")] for _ in range(repeats)]
+def two_ranks(folder, arguments):
+    sides = ("ours", "theirs")
+    rounds = [[on_two_ranks(side, folder) for side in sides] for _ in range(arguments.repeats)]
     for title, strategies in rounds[0][0].items():
         for name in strategies:
-            times = zip(
-                *((ours[title][name], theirs[title]) for ours, theirs in rounds), strict=True
-            )
-            yield compared(f"2 ranks, {title}: fit, {name}", *times)
+            pairs = [(ours[title][name], theirs[title]) for ours, theirs in rounds]
+            yield Result(f"fit, {title}, {name}", *zip(*pairs, strict=True))
 
 
-def import_seconds():
+def growth(folder, repeats):
+    for kind, factor in readers.growth(folder, repeats):
+        print(f"10x the rows: {kind:24} {factor:5.1f}x the time", flush=True)
     script = "import paddle, time; began = time.time(); from fleettrain import Trainer"
-    script += "; print(time.time() - began)"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    return float(done.stdout)
+    command = [sys.executable, "-c", f"{script}; print(time.time() - began)"]
+    took = statistics.median(float(subprocess.check_output(command)) for _ in range(repeats))
+    print(f"import after Paddle: {took:.3f} s")
+
+
+SOURCES = {"calls": calls.on_data, "files": calls.on_files, "options": options.with_options}
+CASES = {
+    **{
+        f"{kind}, {title}": partial(on_work, source, work)
+        for kind, source in SOURCES.items()
+        for title, work in WORK.items()
+    },
+    "readers": readers.cases,
+    "tables": tables.cases,
+    "texts": texts.cases,
+    "loops": loops.cases,
+}
+GROUPS = {**{name: partial(timed, cases) for name, cases in CASES.items()}, "2 ranks": two_ranks}
+
+
+def summary(group, results):
+    ratios = [result.ratio for result in results]
+    slower = "; ".join(f"{r.name} ({r.ratio:.2f}x)" for r in results if r.verdict == "SLOWER")
+    return report.row(group, f"{min(ratios):.1f}x to {max(ratios):.1f}x", slower)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the cases with this in their name")
-    only, repeats = (arguments := parser.parse_args()).only, arguments.repeats
+    parser.add_argument("--repeats", type=int, default=3)
+    names = [*GROUPS, "growth"]
+    parser.add_argument("--only", nargs="+", default=[""], help=f"parts of the names in {names}")
+    parser.add_argument("--case", default="", help="run the cases with this in their name")
+    arguments, rows = parser.parse_args(), []
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, *sides in in_one_process(Path(scratch)):
-            if only in name:
-                print(compared(name, *seconds(sides, repeats)), flush=True)
-        if only in "2 ranks":
-            print(*rank_lines(repeats, scratch), sep="\n", flush=True)
-        if only in "growth":
-            for kind, factor in readers.growth(Path(scratch), min(repeats, 3)):
-                print(f"10x the rows: {kind:24} {factor:5.1f}x the time", flush=True)
-            took = statistics.median(import_seconds() for _ in range(3))
-            print(f"import after Paddle: {took:.3f} s")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    for group in (name for name in names if any(part in name for part in arguments.only)):
+        with tempfile.TemporaryDirectory() as scratch:
+            if group == "growth":
+                growth(Path(scratch), arguments.repeats)
+                continue
+            results = []
+            for result in GROUPS[group](Path(scratch), arguments):
+                print(f"{group:16} {result}", flush=True)
+                results.append(result)
+            rows += [summary(group, results)] if results else []
+    print("", *rows, sep="\n")
 
 
-main()
+if __name__ == "__main__":
+    main()

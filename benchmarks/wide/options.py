@@ -28,14 +28,35 @@ class Averaged(paddle.callbacks.Callback):
             average.lerp_(weight, 0.001)
 
 
+class ToMLflow(paddle.callbacks.Callback):
+    """Logs as often as ours does."""
+
+    def __init__(self, store):
+        from mlflow import MlflowClient
+
+        self.client = MlflowClient(store)
+        self.run = self.client.create_run("0").info.run_id
+
+    def on_train_batch_end(self, step, logs=None):
+        if step % 10 == 9:
+            for name, value in ("loss", logs["loss"][0]), ("accuracy", logs["acc"]):
+                self.client.log_metric(self.run, name, float(value), step=step)
+
+    def on_train_end(self, logs=None):
+        self.client.set_terminated(self.run)
+
+
 def with_options(work, names):
-    data = work.arrays()
+    data, store = work.arrays(), f"sqlite:///{next(names)}.db"
 
     def ours(*callbacks, **options):
         Trainer(work.build(), callbacks=callbacks, **options).fit(data, batch_size=work.size)
 
     def theirs(net=None, **options):
         work.peer(net).fit(Rows(*data), batch_size=work.size, log_freq=1000, **options)
+
+    def theirs_logged():
+        theirs(callbacks=[paddle.callbacks.VisualDL(next(names))])
 
     def theirs_static():
         paddle.enable_static()
@@ -58,9 +79,13 @@ def with_options(work, names):
             lambda: ours(callbacks.Recompute(["0", "1"])),
             lambda: theirs(Recomputed(*work.build().children())),
         ),
-        "VisualDL": (
-            lambda: ours(callbacks.VisualDL(next(names))),
-            lambda: theirs(callbacks=[paddle.callbacks.VisualDL(next(names))]),
+        "MixUp": (lambda: ours(callbacks.MixUp()), theirs),
+        "VisualDL": (lambda: ours(callbacks.VisualDL(next(names))), theirs_logged),
+        "TensorBoard": (lambda: ours(callbacks.TensorBoard(next(names))), theirs_logged),
+        "CSV": (lambda: ours(callbacks.CSV(next(names), every_steps=10)), theirs_logged),
+        "MLflow": (
+            lambda: ours(callbacks.MLflow(tracking_uri=store)),
+            lambda: theirs(callbacks=[ToMLflow(store)]),
         ),
         "compile": (lambda: ours(compile=True), lambda: theirs(paddle.jit.to_static(work.build()))),
         "Static": (lambda: ours(strategy=strategies.Static()), theirs_static),

@@ -1,4 +1,7 @@
-"""A rank's script: each strategy on two ranks, or `paddle.Model` in a job of its own."""
+"""A rank's script: strategies on two ranks, or `paddle.Model` in a job of its own.
+
+benchmarks/strategies.py has those for which the peer has nothing alike.
+"""
 
 import json
 import sys
@@ -9,14 +12,11 @@ import paddle
 from benchmarks.wide.work import WORK, Rows, seconds
 from fleettrain import Trainer
 from fleettrain.cpu import tuning
-from fleettrain.strategies import DataParallel, ParameterServer, Static
+from fleettrain.strategies import DataParallel, Static
 
 STRATEGIES = {
     "DataParallel": DataParallel,
-    "sharded optimizer": lambda: DataParallel(shard_optimizer=True),
     "local SGD": lambda: DataParallel(local_sgd_steps=4),
-    "async": lambda: ParameterServer("async"),
-    "geo": lambda: ParameterServer("geo"),
     "Static": Static,
 }
 

@@ -75,7 +75,7 @@ def their_ctr(shape):
 def cases(folder):
     pairs = {}
     for kind, (_, _, reader) in FORMATS.items():
-        path, shape = click_log(folder, kind, 4000)
+        path, shape = click_log(folder, kind, 2000)
         loader = paddle.io.DataLoader(Clicks(path, kind), batch_size=None)
         pairs[kind] = Trainer(our_ctr(shape)), reader(path), their_ctr(shape), loader
     path, peer = photos(folder, 192), Work(conv_net, [3, SIZE, SIZE], 0, 0).peer()
@@ -83,7 +83,7 @@ def cases(folder):
     for kind, (ours, data, theirs, loader) in pairs.items():
         for call in ("fit", "evaluate", "predict"):
             yield (
-                f"readers: {call}, {kind}",
+                f"{call}, {kind}",
                 lambda: getattr(ours, call)(data, batch_size=BATCH),
                 lambda: getattr(theirs, call)(loader, verbose=0),
             )
@@ -111,7 +111,7 @@ def growth(folder, repeats):
 
     for make, kinds in ((arrays, KINDS), (text, FORMATS), (images, ["ImageList"])):
         for kind in kinds:
-            jobs = [make(kind, rows) for rows in (10_000, 100_000)]
+            jobs = [make(kind, rows) for rows in (5000, 50_000)]
             times = seconds([lambda job=job: calls(*job) for job in jobs], repeats)
             small, large = map(statistics.median, times)
             yield kind, large / small

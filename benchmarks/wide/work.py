@@ -52,9 +52,9 @@ class Work(NamedTuple):
 
 
 WORK = {
-    "tiny": Work(lambda: dense_net(11, 19), [11], 1400, 7),
-    "images": Work(conv_net, [3, 41, 29], 2000, 50),
-    "large": Work(lambda: dense_net(1500, 2300, 900), [1500], 4200, 300),
+    "tiny": Work(lambda: dense_net(11, 19), [11], 700, 7),
+    "images": Work(conv_net, [3, 41, 29], 500, 50),
+    "large": Work(lambda: dense_net(1500, 2300, 900), [1500], 900, 300),
 }
 KINDS = {
     "arrays": lambda x, y, size: (x, y),
@@ -75,8 +75,23 @@ def seconds(works, repeats):
     return list(zip(*rounds, strict=True))
 
 
-def compared(name, ours, theirs):
-    """One line on our times and the peer's. They are level where their ranges overlap."""
-    verdict = "SLOWER" if min(ours) > max(theirs) else "level" if max(ours) > min(theirs) else ""
-    ours, theirs = statistics.median(ours), statistics.median(theirs)
-    return f"{name:52} {ours:8.4f} s, peer {theirs:8.4f} s {theirs / ours:6.2f}x  {verdict}"
+class Result(NamedTuple):
+    name: str
+    ours: tuple  # the seconds of each repeat
+    theirs: tuple
+
+    @property
+    def ratio(self):
+        return statistics.median(self.theirs) / statistics.median(self.ours)
+
+    @property
+    def verdict(self):
+        """The sides are level where their ranges overlap."""
+        if min(self.ours) > max(self.theirs):
+            return "SLOWER"
+        return "level" if max(self.ours) > min(self.theirs) else ""
+
+    def __str__(self):
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        times = f"{ours:8.4f} s, peer {theirs:8.4f} s"
+        return f"{self.name:36} {times} {self.ratio:6.2f}x  {self.verdict}"
