@@ -122,7 +122,10 @@ def _layout(file: TextFile, labelled: bool | None) -> tuple[bytes, list[int]]:
     separator = max(b"\t", b",", b";", b"|", key=first.count)
     rows = [[field.strip(b' \t"').lower() for field in line.split(separator)] for _, line in head]
     if separator not in first:
-        raise file.error(end - 1, "expected Criteo's fields, split by tabs or commas")
+        raise file.error(
+            end - 1,
+            "expected Criteo's fields, split by tabs or commas. Read other columns with Tabular",
+        )
     _check_end(file, separator)
     names = rows[0]
     if _is_header(names):
@@ -131,7 +134,10 @@ def _layout(file: TextFile, labelled: bool | None) -> tuple[bytes, list[int]]:
         if any(role < _LABEL for role in roles):
             for role, name in enumerate(NAMES):
                 if roles.count(role) > 1 or (role not in roles and (role != _LABEL or labelled)):
-                    raise file.error(end - 1, f"the header needs one column named {name}")
+                    raise file.error(
+                        end - 1,
+                        f"the header needs one column named {name}. Add it, or use Tabular",
+                    )
             return separator, roles
         rows = rows[1:]
     return separator, _leading_columns(rows, labelled) + _FEATURES if rows else []

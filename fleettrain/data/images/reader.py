@@ -45,6 +45,9 @@ class ImageOptions(TypedDict, total=False):
     threads: int | None
 
 
+_REMEDY = ". Replace or remove the file, or pass skip_bad=True"
+
+
 class Images(Reader):
     """Image files and their labels. See docs/images.md for the options."""
 
@@ -255,7 +258,7 @@ class Images(Reader):
             try:
                 self._whole(row, at_least=1)
             except DataError as error:
-                return str(error)
+                return str(error).removesuffix(_REMEDY)
             return None
 
         total = len(self.paths)
@@ -267,7 +270,9 @@ class Images(Reader):
         if self.skipped:
             first = next(iter(self.skipped.values()))
             if not good:
-                raise DataError(f"none of the {total} images can be read. The first is {first}")
+                raise DataError(
+                    f"none of the {total} images can be read. The first is {first}. Check the paths"
+                )
             say(f"skipping {total - len(good)} bad images of {total}. The first is {first}")
         self._narrow(np.array(good))
 
@@ -297,10 +302,7 @@ def _reading(path: str) -> Iterator[None]:
         raise
     except Exception as error:  # decoders raise nearly any type on damaged input
         cause = getattr(error, "strerror", None) or error
-        raise DataError(
-            f"{path}: cannot read the image: {cause}. "
-            "Replace or remove the file, or pass skip_bad=True"
-        ) from error
+        raise DataError(f"{path}: cannot read the image: {cause}{_REMEDY}") from error
 
 
 def _ahead(items: Iterable[T], count: int) -> Iterator[T]:

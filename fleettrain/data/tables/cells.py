@@ -93,20 +93,22 @@ def text(column: pa.Array) -> pa.Array:
     """The column as strings, with "" for a missing value. Floats are spelt as Python does."""
     column = decoded(column)
     if pa.types.is_nested(column.type):
-        refuse(np.asarray(column.is_valid()), column, "is not a single value")
+        refuse(
+            np.asarray(column.is_valid()), column, "is not a single value. Give a list to lists=."
+        )
         column = pa.nulls(len(column))
     if pa.types.is_floating(column.type):
         values, places = np.unique(column.to_numpy(zero_copy_only=False), return_inverse=True)
         column = pa.array(np.where(np.isnan(values), "", values.astype(str))).take(places)
     if not is_text(column.type):
-        column = _cast(column, pa.large_string(), column, "is not UTF-8 text")
+        column = _cast(column, pa.large_string(), column, "is not UTF-8 text. Store it as that.")
     return column.fill_null("") if column.null_count else column
 
 
 def validated(column: pa.Array) -> pa.Array:
     """`text`, checked to be UTF-8, which Parquet's reader takes on trust."""
     raw = text(column).cast(pa.large_binary())
-    return _cast(raw, pa.large_string(), raw, "is not UTF-8 text")
+    return _cast(raw, pa.large_string(), raw, "is not UTF-8 text. Store it as that.")
 
 
 def numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
@@ -129,7 +131,7 @@ def numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
             pass
     else:
         points = np.asarray(pc.match_substring(written, "."))
-        refuse(points, written, f"has a point, but decimal={decimal!r}")
+        refuse(points, written, f"has a point, but decimal={decimal!r}. Use one mark throughout.")
         cleaned = pc.replace_substring(written, decimal, ".")
     cleaned = pc.utf8_lower(pc.utf8_trim_whitespace(cleaned))
     cleaned = pc.if_else(pc.is_in(cleaned, pa.array(_MISSING)), None, cleaned)

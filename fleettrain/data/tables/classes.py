@@ -165,7 +165,11 @@ class Classes:
     def _keep_numbers(self, named: dict[str, int], source: str) -> None:
         """The labels are already the numbers of these names."""
         if int(top := max(self._present, key=int)) > max(named.values()):
-            raise self._refuse(top, f"{top} is past the {len(named)} classes of {source}")
+            raise self._refuse(
+                top,
+                f"{top} is past the {len(named)} classes of {source}. "
+                "Correct it, or list all classes with classes=.",
+            )
         self.numbers = np.array([*map(int, self._present)], np.int64)[self._codes]
         self._named = named
 

@@ -45,7 +45,11 @@ def finite(column: pa.Array, decimal: str = ".") -> np.ndarray:
         if decimal == "." and re.match(r"'[^']*[0-9],[0-9]", bad.cause):
             bad.cause += '. If the comma is a decimal mark, give Tabular decimal=",".'
         raise
-    cells.refuse(np.abs(values) > FLOAT32_MAX, column, "is not a finite float32 number")
+    cells.refuse(
+        np.abs(values) > FLOAT32_MAX,
+        column,
+        "is not a finite float32 number. Correct it, or leave it empty.",
+    )
     return values
 
 

@@ -111,13 +111,19 @@ def _id(items: pa.Array) -> np.ndarray:
     texts = cells.text(items).to_pylist()
     found = [re.fullmatch(r"\s*([0-9]{1,20})(\.0)?\s*", text) for text in texts]
     values = [int(match[1]) if match else 2**64 for match in found]
-    cells.refuse(np.array([v >= 2**64 for v in values]), items, "is not an id from 0 to 2**64 - 1")
+    cells.refuse(
+        np.array([v >= 2**64 for v in values]),
+        items,
+        "is not an id from 0 to 2**64 - 1. Hash it to one.",
+    )
     return np.array(values, np.uint64).view(np.int64)
 
 
 def _vector(column: pa.Array, width: int) -> np.ndarray:
     values, lengths = list_ids(column, None, finite)
-    cells.refuse((lengths != width) & (lengths > 0), column, f"is not {width} numbers")
+    cells.refuse(
+        (lengths != width) & (lengths > 0), column, f"is not {width} numbers. Give all, or None."
+    )
     vectors = np.zeros((len(column), width))
     vectors[lengths > 0] = np.nan_to_num(values).reshape(-1, width)
     return vectors

@@ -42,7 +42,7 @@ def named_labels(column: pa.Array, dtype: str, named: dict[str, int]) -> np.ndar
 
 def weights(column: pa.Array, decimal: str) -> np.ndarray:
     values = finite(column, decimal)
-    cells.refuse(~(values >= 0), column, "is not a weight of 0 or more")
+    cells.refuse(~(values >= 0), column, "is not a weight of 0 or more. Correct or remove the row.")
     return values.astype(np.float32)
 
 

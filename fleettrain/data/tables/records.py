@@ -144,7 +144,7 @@ def _cause(bad_quote: bool, has_quote: bool) -> str:
     if bad_quote:
         return f"a field starts with a quote, but does not end with one. {quotes}"
     long = f"the row is longer than the limit of {MAX_LINE_BYTES >> 20} MiB."
-    return f"{long} Is a quote left open? {quotes}" if has_quote else long
+    return f"{long} Is a quote left open? {quotes}" if has_quote else f"{long} Shorten it."
 
 
 @helper

@@ -109,6 +109,7 @@ def test_the_root_is_found_or_given(read, tmp_path):
 def test_a_missing_first_image_does_not_hide_the_root(read, tmp_path):
     reader = read("gone.jpg 1\n" + CLEAN, skip_bad=True)
     assert (list(reader.skipped), reader.count()) == ([str(tmp_path / "gone.jpg")], 3)
+    assert "skip_bad" not in "".join(reader.skipped.values())  # that advice has been taken
 
 
 def test_several_lists_each_have_their_own_root(tmp_path):
