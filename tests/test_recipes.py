@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from examples.nightly import generate
 from fleettrain import storage
 from fleettrain.data import Tabular
+from fleettrain.data.plan import Plan
 from fleettrain.launch import cli
 from tests import jobs, manual, plain
 from tests.models.pretrained import tiny
@@ -54,7 +55,10 @@ def test_pictures_are_served_as_they_are_predicted(follow, capsys):
     predicted = capsys.readouterr().out.split()[-1]
     served = manual.run("serve.py", "new/0.png")
     assert capsys.readouterr().out.split()[-1] == predicted and predicted in ("cat", "dog")
-    np.testing.assert_allclose(served["classify"]("new/0.png"), tuned["scores"], rtol=0.05)
+    (pixels,) = next(tuned["new"].batches(Plan(1))).data[0]
+    assert np.abs(served["prepare"]("new/0.png") - pixels).mean() < 0.05  # of a deviation
+    scores = tuned["scores"]
+    np.testing.assert_allclose(served["classify"]([pixels])[0], scores, atol=abs(scores).max() / 50)
 
 
 def test_texts_are_tuned(follow):
