@@ -4,7 +4,6 @@ from benchmarks import (
     checkpoint_stall,
     ctr,
     export,
-    floors,
     harness,
     jpeg_loading,
     lookups,
@@ -18,7 +17,7 @@ from benchmarks import (
     tabular,
 )
 
-TRAINING = [mlp, resnet, ctr, servers, strategies, lookups, floors]
+TRAINING = [mlp, resnet, ctr, servers, strategies, lookups]
 PARTS = [jpeg_loading, parsing, tabular, checkpoint_stall, recompute_memory, table_memory, export]
 
 harness.main(*(module.comparisons for module in TRAINING + PARTS))

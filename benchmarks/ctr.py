@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from benchmarks import harness, peers
+from benchmarks import floors, harness, peers
 
 ROWS, HELD_OUT, BATCH, BUCKETS = 200_000, 20_000, 1024, 1_000_001
 SIZES = [26 * 16 + 13, 400, 400, 400]
@@ -175,6 +175,7 @@ def comparisons(options):
             sides += peers.paddle_sides(
                 "PaddleRec's way", with_paddle_loop, usual, 3, None, extra=True
             )
+            sides.append(floors.side([*SIZES, 1], BATCH, ROWS // BATCH, options.device, True))
         yield harness.Comparison(title, sides, same={"auc": 0.01})
 
 

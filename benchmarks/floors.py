@@ -1,55 +1,33 @@
-"""What Paddle's own kernels take: bare steps on one ready batch, with no data, metric or check."""
+"""The floor under a dense network's time: its float32 matrix products on MKL, and nothing else."""
 
-from benchmarks import ctr, harness, mlp, peers, resnet
+from itertools import pairwise
+
+from benchmarks import harness, peers
 
 
-def bare_steps(work, device):
+def products(sizes, rows, steps, input_gradient, device):
     import paddle
 
     from fleettrain.cpu import tuning
 
     tuning.tune()
-    if work == "ResNet-50":
-        net, optimizer = resnet.paddle_resnet(device)
-        shape, steps = [resnet.BATCH, 3, 224, 224], resnet.ROWS // resnet.BATCH
-    else:
-        sizes, rows, steps = {
-            "MLP": ([784, 256, 10], mlp.BATCH, mlp.EPOCHS * mlp.ROWS // mlp.BATCH),
-            "CTR": ([*ctr.SIZES, 2], ctr.BATCH, ctr.ROWS // ctr.BATCH),
-        }[work]
-        net, shape = mlp.paddle_mlp(device, sizes), [rows, sizes[0]]
-        optimizer = paddle.optimizer.Adam(1e-6, parameters=net.parameters(), use_multi_tensor=True)
-    x, y = paddle.randn(shape), paddle.randint(0, 2, [shape[0], 1])
-    x.stop_gradient = work != "CTR"  # there the table needs the input's gradient
+    paddle.set_device(device)
+    shapes = [([rows, a], [a, b], [rows, b]) for a, b in pairwise(sizes)]
+    layers = [[paddle.randn(shape) for shape in layer] for layer in shapes]
 
     def loop():
         for _ in range(steps):
-            paddle.nn.functional.cross_entropy(net(x), y).backward()
-            optimizer.step()
-            optimizer.clear_grad(set_to_zero=False)
+            for index, (x, weight, gradient) in enumerate(layers):
+                paddle.matmul(x, weight)
+                last = paddle.matmul(x, gradient, transpose_x=True)
+                if index or input_gradient:
+                    paddle.matmul(gradient, weight, transpose_y=True)
+        last.numpy()  # which waits for a GPU
 
     return {"seconds": peers.timed(loop)[0]}
 
 
-def comparisons(options):
-    if not options.extras:
-        return
-    device, same = {"device": options.device}, peers.threads()
-    ours = {
-        "MLP": (mlp.with_fleettrain, device),
-        "CTR": (ctr.with_fleettrain, {**ctr.click_logs(options), **device}),
-        "ResNet-50": (
-            resnet.with_fleettrain,
-            {"path": resnet.photo_list(options, resnet.ROWS), **device},
-        ),
-    }
-    for work, (function, arguments) in ours.items():
-        sides = [
-            harness.Side("fleettrain", function, arguments, same),
-            harness.Side("bare Paddle steps", bare_steps, {"work": work, **device}, same),
-        ]
-        yield harness.Comparison(f"Floor, {work}", sides)
-
-
-if __name__ == "__main__":
-    harness.main(comparisons)
+def side(sizes, rows, steps, device, input_gradient=False):
+    job = {"sizes": sizes, "rows": rows, "steps": steps, "device": device}
+    job["input_gradient"] = input_gradient
+    return harness.Side("floor: the matrix products", products, job, peers.threads(), floor=True)

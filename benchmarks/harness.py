@@ -36,6 +36,7 @@ class Side:
     target: float | None = None  # how many times faster than this side fleettrain should be
     extra: bool = False  # whether it runs only with --extras
     cold: bool = False  # whether it runs once, and finds no compiled kernels
+    floor: bool = False  # whether it does only a part of the work, and so learns nothing
 
 
 def in_a_fresh_process(side: Side) -> Figures:
@@ -83,7 +84,8 @@ def compare(comparison: Comparison, repeats: int, extras: bool) -> list[dict[str
         seconds = [run["seconds"] for run in runs]
         figures = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         ours = rows[0]["figures"] if rows else figures
-        differs = [n for n, gap in comparison.same.items() if not abs(figures[n] - ours[n]) <= gap]
+        same = {} if side.floor else comparison.same
+        differs = [n for n, gap in same.items() if not abs(figures[n] - ours[n]) <= gap]
         rows.append(
             {
                 "work": comparison.title,

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from benchmarks import harness, peers
+from benchmarks import floors, harness, peers
 
 ROWS, BATCH, EPOCHS = 60_000, 64, 2
 
@@ -139,6 +139,7 @@ def comparisons(options):
             harness.Side(
                 "Lightning, DataLoader", with_lightning, by_row, same, target=2, extra=True
             ),
+            floors.side([784, 256, 10], BATCH, EPOCHS * ROWS // BATCH, options.device),
         ],
         same={"loss": 0.03},
     )
