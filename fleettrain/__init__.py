@@ -4,6 +4,8 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from fleettrain.compat.fleetrun import protect_logs
+from fleettrain.distributed.card import claim_card
+from fleettrain.utils.imports import after_import
 from fleettrain.utils.lazy import lazy_exports
 from fleettrain.utils.version import __version__ as __version__
 
@@ -24,6 +26,7 @@ if importlib.util.find_spec("paddle") is None:
         "fleettrain needs PaddlePaddle. Run `pip install paddlepaddle` for the CPU, or install "
         "the `paddlepaddle-gpu` wheel that matches your CUDA version."
     )
+after_import("paddle", claim_card)  # before the script builds its model
 
 if TYPE_CHECKING:
     from fleettrain.callbacks.base import Callback

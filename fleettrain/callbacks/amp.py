@@ -1,8 +1,8 @@
 """Automatic mixed precision."""
 
 import math
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -11,6 +11,7 @@ from fleettrain.callbacks.base import Around, Callback, StandIn
 from fleettrain.callbacks.hooks import keeps_finite
 from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.amp import unscale
+from fleettrain.compat.cudnn import channels_last
 from fleettrain.core.state import State
 from fleettrain.errors import ConfigError, NonFiniteError, check_counts
 from fleettrain.utils.log import say
@@ -76,7 +77,24 @@ class AMP(Callback):
             say("AMP needs a GPU or another accelerator; on the CPU, training runs in float32")
             self._told = True
 
-    def around_forward(self, state: State) -> Around:
+    @contextmanager
+    def around_forward(self, state: State) -> Iterator[None]:
+        with self._casts(state), self._layout(state):
+            yield
+
+    def around_backward(self, state: State) -> Around:
+        return self._layout(state)
+
+    def _layout(self, state: State) -> Around:
+        """Channels last for the built-in image models, where cuDNN's BatchNorm gains by it."""
+        model, casts = state.model, state.training or self.evaluation
+        fast = casts and self.dtype == "float16" and state.device.startswith("gpu")
+        eager = not state.compiled and "forward" not in vars(model)
+        if fast and eager and hasattr(model, "channels_last_layers"):
+            return channels_last(model.channels_last_layers())
+        return nullcontext()
+
+    def _casts(self, state: State) -> Around:
         if state.device == "cpu" or not (state.training or self.evaluation):
             return nullcontext()
         kept = _FLOAT32_IN_O2 - self.white_list if self.level == "O2" else set()

@@ -10,6 +10,15 @@ import paddle
 _VALUES = paddle.base.framework._global_flags()
 
 
+def has_flag(name: str) -> bool:
+    """Whether this build of Paddle knows the flag."""
+    return name in _VALUES
+
+
+def flag_is_on(name: str) -> bool:
+    return has_flag(name) and bool(_VALUES[name])
+
+
 @contextmanager
 def flag_on(name: str) -> Iterator[None]:
     before, _VALUES[name] = _VALUES[name], True

@@ -1,7 +1,7 @@
 """The contract between the trainer and any source of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ class Batch(NamedTuple):
 
 
 EMPTY = Batch(None, 0)
+#: `np.empty(shape, dtype)`, in the memory from which a device is fed.
+Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,10 @@ class Reader(ABC):
         The trainer wraps the arrays without copying, so they must not be reused. It may close the
         generator at any point, which must release its threads and files.
         """
+
+    def _device_batches(self, plan: Plan, allocate: Allocate) -> Generator[Batch, None, None]:
+        """`batches`, for the feed of a device alone, which also takes `Pixels` for a field."""
+        return self.batches(plan)
 
     def count(self) -> int | None:
         """The number of rows in an epoch, if that is known without reading them."""

@@ -165,6 +165,11 @@ class ResNet50(resnet.ResNet, _Classifier):
         self._set_norms(self.training and not frozen)
         return self
 
+    def channels_last_layers(self) -> list[nn.Layer]:
+        """What `AMP` may run with the channels last. A subclass may call these in other ways."""
+        names = "conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4"
+        return [getattr(self, name) for name in names if type(self) is ResNet50]
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Set training mode, in which a frozen backbone's BatchNorm stays as in evaluation."""
         result = super().train(*args, **kwargs)
@@ -215,3 +220,7 @@ class VGG16(vgg.VGG, _Classifier):
         super().__init__(nn.Sequential(*stages), num_classes)
         self._set_recipe(lr, momentum, weight_decay)
         nn.initializer.Normal(std=0.01)(self.classifier[-1].weight)
+
+    def channels_last_layers(self) -> list[nn.Layer]:
+        """What `AMP` may run with the channels last. A subclass may call these in other ways."""
+        return [self.features] if type(self) is VGG16 else []

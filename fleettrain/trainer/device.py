@@ -1,10 +1,10 @@
 """Which device this process trains on."""
 
-import os
-
 import paddle
 
+from fleettrain.compat.cuda import card_problems, nccl_problems
 from fleettrain.compat.tensors import move
+from fleettrain.distributed.card import count_cards, own_card
 from fleettrain.distributed.role import Role
 from fleettrain.errors import ConfigError
 
@@ -21,19 +21,16 @@ def choose_device(name: str, role: Role, gpus: int) -> str:
         )
     if ":" in name:
         return name
-    if selected := os.environ.get(f"FLAGS_selected_{name}s"):  # fleetrun's choice
-        return f"{name}:{selected.split(',')[0]}"
-    # A scheduler may show each process only its own GPU.
-    index = 0 if name == "gpu" and gpus == 1 else role.local_rank
-    if name == "gpu" and index >= gpus:
-        raise ConfigError(f"this is process {index + 1} on a host with {gpus} GPUs; start fewer")
-    return f"{name}:{index}"
+    return own_card(name, role, gpus if name == "gpu" else count_cards(name))
 
 
 def use_device(name: str, role: Role, layer: paddle.nn.Layer) -> str:
     """Make the chosen device Paddle's current one, move `layer` there, and return its name."""
-    gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-    device = choose_device(name, role, gpus)
-    place = paddle.set_device(device)
-    move(layer, place)
+    device = choose_device(name, role, count_cards("gpu"))
+    if device.startswith("gpu"):
+        exchanges = role.world_size > 1 and not role.servers
+        problems = [*card_problems(int(device[4:])), *(nccl_problems() if exchanges else ())]
+        if problems:
+            raise ConfigError(f"{problems[0]} To train without the GPU, pass device='cpu'.")
+    move(layer, paddle.set_device(device))
     return device

@@ -3,6 +3,7 @@
 Few operations have a 16-bit kernel on it: put the others, such as "matmul_v2", on AMP's black list.
 """
 
+import functools
 import hashlib
 import os
 import subprocess
@@ -12,10 +13,13 @@ from pathlib import Path
 import paddle
 import pytest
 
+from fleettrain.compat.upload import QueuedUploader
+
 SOURCE = Path(__file__).with_name("device.cc")
+NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}  # for models that transpose: it cannot copy a view
 
 
-def variables():
+def variables(cards=1):
     """The environment in which a process finds the device. Builds the plug-in on first use."""
     if paddle.is_compiled_with_cuda():
         pytest.skip("Paddle's GPU wheel loads no device plug-ins")
@@ -36,4 +40,10 @@ def variables():
                 check=True,
             )
             built.replace(library)
-    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "SIM_CARDS": str(cards)}
+
+
+@functools.cache
+def queued_uploader(device):
+    """The GPU's way of uploading, with plain memory for pinned."""
+    return QueuedUploader(paddle.device._convert_to_place(device), paddle.CPUPlace())

@@ -1,6 +1,7 @@
 """The accelerator path, on the simulated device and, where there is one, on a GPU."""
 
 import tempfile
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import paddle
@@ -8,13 +9,23 @@ import pytest
 from paddle import nn
 
 from fleettrain import Callback, Trainer
-from fleettrain.compat import tensors
+from fleettrain.callbacks import AMP, EMA
+from fleettrain.compat import flags, tensors, upload
+from fleettrain.compat.upload import QueuedUploader
+from fleettrain.data import ImageFolder
+from fleettrain.data.plan import Batch
 from fleettrain.distributed.role import Role
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, NonFiniteError
+from fleettrain.models import Bert
+from fleettrain.trainer import feed
 from fleettrain.trainer.device import choose_device
+from fleettrain.utils.patching import patched
 from tests import jobs, plain, simulated
+from tests.callbacks.test_amp import NO_KERNEL
+from tests.data.images import pictures
 
 DATA = plain.classes()
+SEARCH = "FLAGS_cudnn_exhaustive_search"
 KINDS = ["arrays", "dataset", "stream", "loader", "tensors"]
 
 
@@ -44,9 +55,66 @@ def train_each_kind(device):
     return results
 
 
-def count_waits(device):
-    """How often 20 steps read from the device, and how far the data runs ahead of them."""
-    reads, fetched, ahead = [], [], []
+@contextmanager
+def noting_reads(reads):
+    """Note the name of each method that reads from the device."""
+    with ExitStack() as stack:
+        for name in ("numpy", "item", "__float__"):
+            real = getattr(paddle.Tensor, name)
+
+            def read(tensor, *arguments, real=real, name=name):
+                if not tensor.place.is_cpu_place():
+                    reads.append(name)
+                return real(tensor, *arguments)
+
+            stack.enter_context(patched(paddle.Tensor, name, read))
+        yield
+
+
+class Spoiler(Callback):
+    def on_gradients(self, state):
+        if state.step == 9:
+            state.gradients()[0].scale_(float("nan"))
+
+
+def count_reads(device):
+    """What 6 steps of each kind read from the device, and what a whole evaluation does."""
+    reads, results = [], {}
+
+    class Marks(Callback):
+        def on_step_end(self, state):
+            state.log("rate", paddle.ones([]))
+            reads.append(state.step)
+
+    def fit(name, model, data=DATA, callbacks=(), **options):
+        reads.clear()
+        callbacks = [*callbacks, Marks()]
+        trainer = Trainer(model, device=device, callbacks=callbacks, progress=False, **options)
+        trainer.fit(data, batch_size=2, max_steps=8)
+        steps = reads[reads.index(2) : reads.index(8)]
+        results[name] = [read for read in steps if isinstance(read, str)], "item" in reads
+        return trainer
+
+    model, clip = plain.mlp(), nn.ClipGradByGlobalNorm(0.1)
+    ids = np.random.default_rng(0).integers(1, 9, (16, 5))
+    texts = {"input_ids": ids, "attention_mask": (ids > 2) * 1, "label": ids[:, 0] % 2}
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    with noting_reads(reads):
+        fit("clipped", model, optimizer=plain.momentum(model, grad_clip=clip), accumulate=2)
+        fit("AMP", plain.mlp(), callbacks=[AMP(black_list=NO_KERNEL), EMA()])
+        fit("Bert", Bert(2, **sizes), texts)
+        trainer = fit("plain", plain.mlp(), metrics=["accuracy", "top5"])
+        reads.clear()
+        trainer.evaluate(DATA, 1)
+        results["evaluation"] = list(reads)
+    with pytest.raises(NonFiniteError, match="gradients are not finite at step 10"):
+        Trainer(plain.mlp(), device=device, callbacks=[Spoiler()]).fit(DATA, batch_size=2)
+    return results
+
+
+def look_ahead(device):
+    """How many batches have been read beyond each step, and whether cuDNN would search in it."""
+    fetched, seen = [], []
 
     class Counted(plain.Rows):
         def __getitem__(self, row):
@@ -55,31 +123,101 @@ def count_waits(device):
 
     class Watch(Callback):
         def on_step_end(self, state):
-            ahead.append(len(fetched) // 2 - state.step)
-            if state.step in (2, 22):
-                reads.append(f"step {state.step}")
+            seen.append((len(fetched) // 2 - state.step, flags.flag_is_on(SEARCH)))
 
-    for name in ("numpy", "item", "__float__"):
-        real = getattr(paddle.Tensor, name)
-
-        def read(tensor, *arguments, real=real):
-            if not tensor.place.is_cpu_place():
-                reads.append("read")
-            return real(tensor, *arguments)
-
-        setattr(paddle.Tensor, name, read)
-    Trainer(plain.mlp(), device=device, callbacks=[Watch()]).fit(Counted(*DATA), batch_size=2)
-    return reads.index("step 22") - reads.index("step 2") - 1, ahead[:20]
+    known = flags._VALUES if flags.has_flag(SEARCH) else {SEARCH: False}
+    with patched(flags, "_VALUES", known):
+        trainer = Trainer(plain.mlp(), device=device, callbacks=[Watch()])
+        trainer.fit(Counted(*DATA), batch_size=2, max_steps=5)
+    return seen
 
 
-def everything(device):
-    return train_each_kind(device), count_waits(device)
+def some_floats(pixels, rng):
+    return np.ones((3, 8, 8)) if rng.random() < 0.3 else pixels
+
+
+def see_images(device, folder):
+    """What a hook gets of each kind of image reader, and the types that were uploaded."""
+
+    class Doubled(ImageFolder):
+        def batches(self, plan):
+            for batch in super().batches(plan):
+                yield Batch((2 * batch.data[0], batch.data[1]), batch.rows)
+
+    class Look(Callback):
+        def on_batch(self, state):
+            seen.append(state.batch[0].numpy())
+
+    def noting(self, array, stock=QueuedUploader.upload):
+        if array.ndim == 4:
+            types.add(str(array.dtype))
+        return stock(self, array)
+
+    results = {}
+    for name, reader in {
+        "standard": ImageFolder(folder, size=8),
+        "in turn": ImageFolder(folder, size=8, transform=lambda pixels: pixels[::-1]),
+        "some floats": ImageFolder(folder, size=8, transform=some_floats),
+        "subclass": Doubled(folder, size=8),
+    }.items():
+        seen, types, model = [], set(), nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
+        with patched(QueuedUploader, "upload", noting):
+            Trainer(model, device=device, callbacks=[Look()]).fit(reader, batch_size=3)
+        results[name] = np.concatenate(seen), sorted(types)
+    return results
+
+
+def use_buffers(device):
+    """The bytes that are pinned after each of several uses."""
+    paddle.set_device(device)
+    uploader, pinned, tensors = feed.uploader_for.__wrapped__(device), {}, []
+    arrays = [np.full((rows, 100), rows, "float32") for rows in range(21, 41)]
+    for array in arrays:
+        tensors.append(uploader.upload(array))
+        paddle.device.synchronize()
+    pinned["one by one"] = uploader.pinned_bytes
+    shown = uploader.empty((30, 100), "float32")[:2]
+    uploader.upload(arrays[0])
+    pinned["one is shown"] = uploader.pinned_bytes
+    del shown
+    answers = iter([False] * 9)
+    with patched(paddle.device.Event, "query", lambda _: next(answers, True)):
+        uploader.upload(arrays[0])
+        pinned["all are being copied"] = uploader.pinned_bytes
+        with patched(upload, "_ENOUGH_BYTES", 1):
+            uploader.upload(arrays[0])
+    pinned["at the limit"] = uploader.pinned_bytes
+    arrays += [np.array(True), np.zeros((0, 2), "int64"), np.arange(6).reshape(2, 3).T]
+    tensors += map(uploader.upload, arrays[-3:])
+    for tensor, array in zip(tensors, arrays, strict=True):
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+    return pinned
+
+
+def everything(device, folder):
+    if device == "sim":
+        feed.uploader_for = simulated.queued_uploader
+    return {
+        "kinds": train_each_kind(device),
+        "reads": count_reads(device),
+        "ahead": look_ahead(device),
+        "images": see_images(device, folder),
+        "pinned": use_buffers(f"{device}:0"),
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pictures")
+    for number in range(20):
+        pictures.save(root / "ab"[number % 2] / f"{number}.jpg", pictures.picture(12, 16, number))
+    return str(root)
 
 
 @pytest.fixture(scope="module", params=["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request):
-    variables = simulated.variables() if request.param == "sim" else {}
-    return request.param, *jobs.call(everything, [variables], request.param)[0]
+def run(request, folder):
+    variables = simulated.variables() | simulated.NO_VIEWS if request.param == "sim" else {}
+    return {"device": request.param, **jobs.call(everything, [variables], request.param, folder)[0]}
 
 
 @pytest.fixture(scope="module")
@@ -89,31 +227,60 @@ def on_cpu():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_device_gives_the_results_of_the_cpu(run, on_cpu, kind):
-    device, results, _ = run
-    entry, predictions, places = results[kind]
-    assert places == [f"Place({device}:0)"]
+    entry, predictions, places = run["kinds"][kind]
+    assert places == [f"Place({run['device']}:0)"]
     assert entry == pytest.approx(on_cpu[kind][0], abs=1e-4)
     np.testing.assert_allclose(predictions, on_cpu[kind][1], atol=1e-4)
 
 
-def test_a_step_reads_only_what_guards_the_update_and_the_next_batch_is_ready(run):
-    reads, ahead = run[2]
-    assert reads == 20
-    assert ahead == [1] * 20
+@pytest.mark.parametrize("case", ["plain", "clipped", "AMP", "Bert"])
+def test_a_step_reads_from_the_device_once_and_never_by_item(run, case):
+    assert run["reads"][case] == (["numpy"] * 6, False)
+
+
+def test_an_evaluation_reads_many_batches_at_once(run):
+    assert len(DATA[0]) > 30
+    assert run["reads"]["evaluation"] == ["numpy"] * 6  # the labels, losses and outputs, twice each
+
+
+def test_the_next_batch_is_ready_and_cudnn_searches_in_the_first_step(run):
+    assert run["ahead"] == [(1, True)] + [(1, False)] * 4
+
+
+def test_images_travel_as_bytes_and_arrive_as_on_the_cpu(run, folder):
+    for name, (expected, _) in see_images("cpu", folder).items():
+        np.testing.assert_allclose(run["images"][name][0], expected, atol=1e-5, strict=True)
+    assert {name: types for name, (_, types) in run["images"].items()} == {
+        "standard": ["uint8"],
+        "in turn": ["uint8"],
+        "some floats": ["float32", "uint8"],
+        "subclass": ["float32"],
+    }
+
+
+def test_a_pinned_buffer_is_used_again_once_it_is_neither_shown_nor_being_copied(run):
+    assert {use: size / (4 * 4096) for use, size in run["pinned"].items()} == {
+        "one by one": 1,
+        "one is shown": 2,
+        "all are being copied": 3,
+        "at the limit": 3,
+    }
 
 
 def evaluate_on_ranks():
-    trainer = Trainer(plain.mlp(), device="sim:0")
-    return trainer.evaluate(DATA, 5), paddle.distributed.get_backend(), paddle.get_device()
+    model = plain.mlp()
+    built_on = str(model.parameters()[0].place)
+    trainer = Trainer(model, device="sim")
+    return trainer.evaluate(DATA, 5), paddle.distributed.get_backend(), built_on
 
 
-def test_ranks_on_devices_exchange_their_metrics_on_the_host():
+def test_ranks_build_on_their_own_cards_and_exchange_their_metrics_on_the_host():
     """The simulated device has no collectives of its own, so any use of them would fail."""
-    variables = [{**own, **simulated.variables()} for own in jobs.rank_variables(2)]
+    variables = [{**own, **simulated.variables(cards=2)} for own in jobs.rank_variables(2)]
     expected = Trainer(plain.mlp()).evaluate(DATA)
-    for results, backend, device in jobs.call(evaluate_on_ranks, variables):
+    for rank, (results, backend, place) in enumerate(jobs.call(evaluate_on_ranks, variables)):
         assert results == pytest.approx(expected, abs=1e-6)
-        assert (backend.lower(), device) == ("xccl", "sim:0")
+        assert (backend.lower(), place) == ("xccl", f"Place(sim:{rank})")
 
 
 @pytest.mark.parametrize(

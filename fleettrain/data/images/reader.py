@@ -17,9 +17,10 @@ from fleettrain.core import seeding
 from fleettrain.cpu.cores import own_cores
 from fleettrain.data.digests import file_digest, signature, spread
 from fleettrain.data.images import crops
+from fleettrain.data.images.canvas import Canvas
 from fleettrain.data.images.file import ImageFile
 from fleettrain.data.images.splitting import held_out
-from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
+from fleettrain.data.plan import EMPTY, Allocate, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler
 from fleettrain.errors import ConfigError, DataError, check_counts
 from fleettrain.utils.log import say
@@ -151,6 +152,13 @@ class Images(Reader):
         return len(self.paths)
 
     def batches(self, plan: Plan) -> Generator[Batch, None, None]:
+        return self._epoch(plan, None)
+
+    def _device_batches(self, plan: Plan, allocate: Allocate) -> Generator[Batch, None, None]:
+        stock = getattr(self.batches, "__func__", None) is Images.batches  # not a script's own
+        return self._epoch(plan, allocate) if stock else self.batches(plan)
+
+    def _epoch(self, plan: Plan, allocate: Allocate | None) -> Generator[Batch, None, None]:
         if plan.training and not self.labelled:
             raise DataError(
                 f"images such as {self.paths[0]} have no labels to train on. "
@@ -159,8 +167,10 @@ class Images(Reader):
         shares = ShardSampler(len(self.paths), plan)
         threaded = self.transform is None or _takes_rng(self.transform)
         fill = self._fill_on_threads if threaded else self._fill_in_turn
+        canvases = (Canvas(len(rows), self.size, self.mean, self.std, allocate) for rows in shares)
         with self._pool() as pool:
-            for rows, images in zip(shares, fill(pool, shares, plan), strict=True):
+            for rows, canvas in zip(shares, fill(pool, shares, canvases, plan), strict=True):
+                images = canvas.finished()
                 data = (images, self.labels[rows]) if self.labelled else (images,)
                 yield Batch(data, len(rows)) if len(rows) else EMPTY
 
@@ -172,44 +182,39 @@ class Images(Reader):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _allocate(self, rows: np.ndarray) -> np.ndarray:
-        return np.empty((len(rows), 3, self.size, self.size), np.float32)
-
     def _fill_on_threads(
-        self, pool: Executor, shares: ShardSampler, plan: Plan
-    ) -> Iterator[np.ndarray]:
-        def fill(rows: np.ndarray, images: np.ndarray) -> None:
-            for row, out in zip(rows.tolist(), images, strict=True):
+        self, pool: Executor, shares: ShardSampler, canvases: Iterator[Canvas], plan: Plan
+    ) -> Iterator[Canvas]:
+        def fill(rows: np.ndarray, canvas: Canvas, first: int) -> None:
+            for place, row in enumerate(rows.tolist(), first):
                 if self.transform is None:
                     rng = plan.rng(row) if plan.training and self.augment else None
-                    crops.normalise(self._standard(row, rng), self.mean, self.std, out)
+                    canvas.put_pixels(place, self._standard(row, rng))
                 else:
-                    self._transform(row, self._whole(row), out, rng=plan.rng(row))
+                    self._transform(row, self._whole(row), canvas, place, rng=plan.rng(row))
 
-        def start(rows: np.ndarray) -> tuple[np.ndarray, list[Future[None]]]:
-            images = self._allocate(rows)
+        def start(rows: np.ndarray, canvas: Canvas) -> tuple[Canvas, list[Future[None]]]:
             step = max(1, min(_ROWS_PER_TASK, len(rows) // self.threads))
-            parts = [slice(first, first + step) for first in range(0, len(rows), step)]
-            return images, [pool.submit(fill, rows[part], images[part]) for part in parts]
+            firsts = range(0, len(rows), step)
+            return canvas, [pool.submit(fill, rows[n : n + step], canvas, n) for n in firsts]
 
-        for images, tasks in _ahead(map(start, shares), _BATCHES_AHEAD):
+        for canvas, tasks in _ahead(map(start, shares, canvases), _BATCHES_AHEAD):
             for task in tasks:
                 task.result()
-            yield images
+            yield canvas
 
     def _fill_in_turn(
-        self, pool: Executor, shares: ShardSampler, plan: Plan
-    ) -> Iterator[np.ndarray]:
+        self, pool: Executor, shares: ShardSampler, canvases: Iterator[Canvas], plan: Plan
+    ) -> Iterator[Canvas]:
         """Only decode on threads: a transform's global generators cannot serve two rows at once."""
         tasks = (pool.submit(self._whole, row) for row in chain.from_iterable(shares))
         decoded = _ahead(tasks, 4 * self.threads)  # few, as these are full size
-        for rows in shares:
-            images = self._allocate(rows)
+        for rows, canvas in zip(shares, canvases, strict=True):
             with seeding.generators_kept():
-                for row, out in zip(rows.tolist(), images, strict=True):
+                for place, row in enumerate(rows.tolist()):
                     plan.seed_globals(seeding.ROW, row)
-                    self._transform(row, next(decoded).result(), out)
-            yield images
+                    self._transform(row, next(decoded).result(), canvas, place)
+            yield canvas
 
     def _standard(self, row: int, rng: np.random.Generator | None) -> np.ndarray:
         """The usual crop of one image: random with `rng`, and central without."""
@@ -232,7 +237,9 @@ class Images(Reader):
             image = ImageFile(self.paths[row])
             return image.crop((0, 0, image.height, image.width), at_least)
 
-    def _transform(self, row: int, pixels: np.ndarray, out: np.ndarray, **extra: Any) -> None:
+    def _transform(
+        self, row: int, pixels: np.ndarray, canvas: Canvas, place: int, **extra: Any
+    ) -> None:
         assert self.transform is not None
         try:
             result = np.asarray(self.transform(pixels, **extra))
@@ -241,14 +248,15 @@ class Images(Reader):
                 f"{self.paths[row]}: the transform raised {error!r}. "
                 "It must take a uint8 RGB array [height, width, 3]"
             ) from error
+        shape = 3, self.size, self.size
         if result.dtype == np.uint8 and result.shape[2:] == (3,) and result.size:
-            crops.normalise(crops.resize(result, self.size), self.mean, self.std, out)
-        elif result.dtype.kind == "f" and result.shape == out.shape:
-            out[...] = result
+            canvas.put_pixels(place, crops.resize(result, self.size))
+        elif result.dtype.kind == "f" and result.shape == shape:
+            canvas.put_floats(place, result)
         else:
             raise DataError(
                 f"{self.paths[row]}: the transform gave {result.dtype} {list(result.shape)}. It "
-                f"must give uint8 [height, width, 3], or floats {list(out.shape)} to match `size`."
+                f"must give uint8 [height, width, 3], or floats {list(shape)} to match `size`."
             )
 
     def _drop_bad_images(self) -> None:
