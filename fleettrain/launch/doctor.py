@@ -11,11 +11,20 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from fleettrain.compat.cuda import card_problems, is_pypi_wheel, nccl_problems
 from fleettrain.distributed.environment import detect_role
 from fleettrain.errors import ConfigError
 from fleettrain.utils.version import __version__
 
-_PACKAGES = ("paddlepaddle", "paddlepaddle-gpu", "numpy", "protobuf", "grpcio", "numba")
+_PACKAGES = (
+    "paddlepaddle",
+    "paddlepaddle-gpu",
+    "numpy",
+    "protobuf",
+    "grpcio",
+    "numba",
+    "paddle2onnx",
+)
 _CHECK_SECONDS = 180
 
 
@@ -38,6 +47,11 @@ def version_problems(versions: Mapping[str, str]) -> Iterator[str]:
         yield "numpy 2.4 and later break Paddle's loss scaling. Run `pip install 'numpy<2.4'`."
     if paddle == (2, 6) and numbers.get("protobuf", ()) >= (7,):
         yield "protobuf 7 breaks fleet on Paddle 2.6. Run `pip install 'protobuf<7'`."
+    onnx = numbers.get("paddle2onnx")
+    if paddle == (2, 6) and onnx and onnx >= (2,):
+        yield "paddle2onnx 2 refuses Paddle 2.6. Run `pip install 'paddle2onnx<2'`."
+    if paddle and paddle >= (3,) and onnx and onnx < (2,):
+        yield "paddle2onnx 1 cannot read Paddle 3's graphs. Run `pip install 'paddle2onnx>=2'`."
 
 
 def _show(label: str, text: object) -> None:
@@ -64,6 +78,10 @@ def _check_paddle() -> Iterator[str]:
     _show("devices", ", ".join([f"cpu ({os.cpu_count()} cores)", *names, *plugins]))
     if not cuda and Path("/dev/nvidiactl").exists():
         _show("", "This machine has an NVIDIA driver, but this Paddle build cannot use it.")
+    if is_pypi_wheel():
+        _show("", "This build needs the system's cuDNN 8 and NCCL, and a card before the H100.")
+    yield from dict.fromkeys(problem for n in range(len(cards)) for problem in card_problems(n))
+    yield from nccl_problems() if len(cards) > 1 else ()
     with suppress(ConfigError):  # a wrong role is reported on its own
         _show("CPU tuning", tuning.tune())
 

@@ -14,6 +14,8 @@ GOOD = {"paddlepaddle-gpu": "2.6.2", "numpy": "2.3.5", "protobuf": "6.33.0"}
         ({"protobuf": "7.34.0"}, "protobuf<7"),
         ({"paddlepaddle": "3.3.1"}, "overwrite each other"),
         ({"paddlepaddle-gpu": "2.4.2.post117"}, "older than 2.6"),
+        ({"paddle2onnx": "2.1.0"}, "paddle2onnx<2"),
+        ({"paddlepaddle-gpu": "3.3.1", "paddle2onnx": "1.3.1"}, "paddle2onnx>=2"),
     ],
 )
 def test_bad_versions_are_flagged(change, word):

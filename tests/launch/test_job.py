@@ -184,3 +184,9 @@ def test_the_job_files_in_the_manual_work(dry_run):
     assert "--nproc_per_node=8" in script and "--nproc_per_node=8" in manifests
     for key in [*OPTIONS, *slurm.KEYS, *kubernetes.KEYS]:
         assert f"{key}`" in manual
+
+
+@pytest.mark.parametrize(("gpus", "cores"), [(0, 1), (4, 20)])
+def test_slurm_gets_enough_cores_to_feed_its_gpus(gpus, cores):
+    script = slurm.render(make_job({"slurm": {"gpus_per_node": gpus}}, ["a.py"], "job"))
+    assert f"--cpus-per-task={cores}\n" in script

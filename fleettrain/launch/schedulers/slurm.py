@@ -12,6 +12,7 @@ from fleettrain.launch.settings import Settings
 
 SUBMIT = ["sbatch"]
 
+_CORES_PER_GPU = 5  # about what decodes JPEGs as fast as an A100 trains ResNet-50 on them
 _PASSED_ON = [
     "job_name",
     "time",
@@ -90,7 +91,8 @@ def render(job: Job) -> str:
     if not any(option.startswith(("--exclusive", "--cpus-per")) for option in extra):
         # Slurm's default is one core for the task, which is the launcher with all its processes.
         workers = math.ceil(job.trainer_num / nodes) or job.nproc_per_node or gpus or 1
-        named["cpus_per_task"] = str(workers + math.ceil(job.server_num / nodes))
+        cores = max(workers, _CORES_PER_GPU * gpus)
+        named["cpus_per_task"] = str(cores + math.ceil(job.server_num / nodes))
     named |= {key: settings.text(key) for key in _PASSED_ON if key in settings}
     for key, value in named.items():
         if not value.isprintable():
