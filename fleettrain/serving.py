@@ -1,22 +1,29 @@
-"""Using an export: raw rows as its inputs, scores, and increments. Only scoring imports Paddle."""
+"""Using an export: raw rows as its inputs, scores, and increments. Only scoring needs a runtime."""
 
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fleettrain.core.ragged import Ragged
 from fleettrain.data.tables.inputs import RawRows, to_inputs
-from fleettrain.errors import CheckpointError, ConfigError
+from fleettrain.data.tables.text_inputs import TextRequest
+from fleettrain.data.text.tokenizer import Tokenizer
+from fleettrain.errors import ConfigError
 from fleettrain.export import increments as chains
-from fleettrain.export.files import SUFFIXES, Files
+from fleettrain.export import runtimes
+from fleettrain.export.files import Files
 
 __all__ = ["Export", "apply_increments"]
 Location = str | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike] | tuple[ArrayLike, ...] | ArrayLike
+Request = RawRows | str | Sequence[Any] | Inputs
 
 
 class Export:
@@ -36,81 +43,121 @@ class Export:
     def __init__(self, path: Location) -> None:
         self._files = Files(path)
         self.manifest = self._files.manifest()
-        self._predictor: Any = None
+        self._runtime: runtimes.Runtime | None = None
         self._lock = threading.Lock()
 
-    def inputs(self, rows: RawRows, **others: np.ndarray) -> dict[str, np.ndarray]:
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names by their numbers, if the training data had names."""
+        names = {number: name for name, number in self.manifest.get("classes", {}).items()}
+        return [names.get(n, str(n)) for n in range(max(names) + 1)] if names else None
+
+    def inputs(self, rows: Request, **others: ArrayLike) -> dict[str, np.ndarray]:
         """The export's inputs by name, as the reader of its training data makes them from `rows`.
 
         Args:
             rows: a list of dicts, a DataFrame, an Arrow table, a dict of columns, or one row as a
-                dict. None is a missing value, and further columns are ignored.
+                dict. None is a missing value, and further columns are ignored. After `Texts`, also
+                a text, or a list of texts, of pairs or of lists of words. After training on
+                arrays, what `run` takes.
             others: inputs that the reader does not convert, such as columns of `keep`.
         """
-        if "raw" not in self.manifest:
-            raise ConfigError(
-                f"{self._files} does not record how raw values become inputs. Export a model that "
-                "was trained on Tabular or a click-log reader, or pass the arrays to run()"
-            )
-        raw = self.manifest["raw"]
-        made = to_inputs(rows, raw["reader"])
-        if isinstance(made["ids"], Ragged):
-            made["ids_ids"], made["ids_lengths"] = made.pop("ids")
-        found = {name: made[field] for name, field in raw["fields"].items() if field in made}
-        return self._checked({**found, **others})
+        return self._convert(rows, others)[0]
 
-    def predict(self, rows: RawRows, **others: np.ndarray) -> Any:
-        """The model's output for raw `rows`. The arguments are those of `inputs`."""
-        return self.run(self.inputs(rows, **others))
+    def predict(self, rows: Request, **others: ArrayLike) -> Any:
+        """The model's output for raw `rows`. The arguments are those of `inputs`.
 
-    def run(self, inputs: dict[str, np.ndarray]) -> Any:
-        """The output for `inputs`, from Paddle's predictor on the CPU. Threads take turns.
+        A tagger gives a list, with an array [words, classes] for each text.
+        """
+        inputs, texts = self._convert(rows, others)
+        output = self.run(inputs)
+        return texts.answer(output) if texts else output
+
+    def run(self, inputs: Inputs) -> Any:
+        """The output on the CPU, from Paddle's predictor or ONNX Runtime. Threads take turns.
+
+        Args:
+            inputs: a dict of arrays by name, a tuple of them in order, or the only one.
 
         Returns:
             An array, or for a model with several outputs a dict by their names.
         """
-        inputs = self._checked(inputs)
+        checked = self._checked(self._named(inputs))
         with self._lock:
-            predictor = self._predictor = self._predictor or self._load()
-            for name, array in inputs.items():
-                predictor.get_input_handle(name).copy_from_cpu(array)
-            predictor.run()
-            handles = map(predictor.get_output_handle, predictor.get_output_names())
-            arrays = [handle.copy_to_cpu() for handle in handles]
+            self._runtime = self._runtime or runtimes.load(self._files, self.manifest)
+            arrays = self._runtime(checked)
         names = [output["name"] for output in self.manifest["outputs"]]
         return arrays[0] if names == ["output"] else dict(zip(names, arrays, strict=True))
 
-    def _checked(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _convert(
+        self, rows: Any, others: dict[str, ArrayLike]
+    ) -> tuple[dict[str, np.ndarray], TextRequest | None]:
+        if not (raw := self.manifest.get("raw")):
+            try:
+                return self._checked({**self._named(rows), **others}), None
+            except ConfigError as error:
+                raise ConfigError(
+                    f"{error}. This export does not record how raw values become inputs, as one "
+                    "does whose model was trained on Tabular, Texts or a click-log reader"
+                ) from None
+        reader, texts = raw["reader"], None
+        if reader["format"] == "text":
+            texts = TextRequest(rows, reader, self._tokenizer)
+            made: dict[str, Any] = texts.inputs
+        elif isinstance((made := to_inputs(rows, reader))["ids"], Ragged):
+            made["ids_ids"], made["ids_lengths"] = made.pop("ids")
+        found = {name: made[field] for name, field in raw["fields"].items() if field in made}
+        return self._checked({**found, **others}), texts
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        files = self._files
+        with tempfile.TemporaryDirectory() as scratch:
+            return Tokenizer(files.fetch(self.manifest, files.tokenizer_suffix, Path(scratch)))
+
+    def _named(self, inputs: Inputs) -> Mapping[str, Any]:
+        if isinstance(inputs, Mapping):
+            return inputs
+        names = [entry["name"] for entry in self.manifest["inputs"]]
+        arrays = inputs if isinstance(inputs, tuple) else (inputs,)
+        if len(arrays) != len(names):
+            raise ConfigError(
+                f"{self._files} takes the inputs {names}, and has {len(arrays)}. Pass them as a "
+                "dict by name, or as a tuple in that order"
+            )
+        return dict(zip(names, arrays, strict=True))
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """In the order and with the types of the graph, which may crash on other shapes."""
         entries = {entry["name"]: entry for entry in self.manifest["inputs"]}
         if inputs.keys() != entries.keys():
             raise ConfigError(
                 f"{self._files} takes the inputs {list(entries)}, and has {list(inputs)}. Pass "
-                "those that do not come from raw rows by name"
+                "each of them by name"
             )
-        arrays = {n: np.ascontiguousarray(inputs[n], e["dtype"]) for n, e in entries.items()}
-        for name, array in arrays.items():
-            shape = entries[name]["shape"]
-            sizes = zip(shape, array.shape, strict=False)
-            if len(shape) != array.ndim or any(own not in (None, size) for own, size in sizes):
-                raise ConfigError(f"pass the input {name!r} as {shape}, not {list(array.shape)}")
-        return arrays
+        return {name: _array(inputs[name], **entry) for name, entry in entries.items()}
 
-    def _load(self) -> Any:
-        files, listed = self._files, self.manifest["files"]
-        if "increment" in self.manifest:
-            raise CheckpointError(f"{files} is an increment. Serve what apply_increments gives")
-        if files.name != files.stem:
-            raise ConfigError(f"{files} is an ONNX file. Give inputs() to an ONNX runtime")
-        from paddle import inference
 
-        with tempfile.TemporaryDirectory() as scratch:
-            suffixes = [suffix for suffix in SUFFIXES[:3] if files.stem + suffix in listed]
-            paths = [str(files.fetch(self.manifest, suffix, Path(scratch))) for suffix in suffixes]
-            config = inference.Config(*[*paths, ""][:2])
-            config.disable_glog_info()
-            config.disable_mkldnn()  # its fusions go wrong on int64, which ids are
-            return inference.create_predictor(config)
+def _array(value: Any, name: str, dtype: str, shape: list[int | None]) -> np.ndarray:
+    try:
+        given = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            array = np.ascontiguousarray(given, dtype)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"pass the input {name!r} as an array of {dtype}: {error}") from None
+    if given.dtype.kind == "f" and array.dtype.kind in "iu":
+        # Beyond this a float has lost digits, and would be another id.
+        exact = np.abs(given) <= 2.0 ** (np.finfo(given.dtype).nmant + 1)
+        if not (exact & (given == array)).all():
+            raise ConfigError(f"pass the input {name!r} as {dtype}: these floats do not fit that")
+    sizes = zip(shape, array.shape, strict=False)
+    if len(shape) != array.ndim or any(own not in (None, size) for own, size in sizes):
+        free = ". For other sizes, export with None for them in input_spec="
+        raise ConfigError(
+            f"pass the input {name!r} as {shape}, not {list(array.shape)}"
+            + free * (len(shape) == array.ndim > 2)
+        )
+    return array
 
 
 def apply_increments(

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -45,6 +46,8 @@ class _Holder(paddle.nn.Layer):
 
 def save(model: paddle.nn.Layer, run: Run, specs: list[Any], prefix: str) -> None:
     """Save the graph of `run(model, tensors)`, and leave the model as it was."""
+    # Paddle's own operations cause this, and a script can do nothing about it.
+    warnings.filterwarnings("ignore", "Tensor do not have 'place' interface")
     with _attributes_kept(model), _rebinding(), working_super(), _shortcuts(), _unscoped(model):
         # Pruning refuses an input that no output depends on. The predictor prunes for itself.
         paddle.jit.save(_Holder(model, run), prefix, [specs], skip_prune_program=True)

@@ -20,9 +20,9 @@ from fleettrain.storage.series import Series
 
 FORMAT = 1
 MANIFEST = ".export.yaml"
-WEIGHTS, INCREMENT = ".pdiparams", ".increment"
+WEIGHTS, INCREMENT, TOKENIZER = ".pdiparams", ".increment", ".tokenizer.json"
 # Paddle 3 writes the graph as .json, and 2.6 as .pdmodel. A model without weights has only that.
-SUFFIXES = (".json", ".pdmodel", WEIGHTS, ".pdiparams.info", INCREMENT)
+SUFFIXES = (".json", ".pdmodel", WEIGHTS, ".pdiparams.info", INCREMENT, TOKENIZER)
 
 
 class Files:
@@ -37,6 +37,7 @@ class Files:
             parent, name = start, ""
         self.folder, self.name = Folder((parent or ".") + "".join(options)), name or "model"
         self.stem = self.name.removesuffix(".onnx")
+        self.tokenizer_suffix = self.name.removeprefix(self.stem) + TOKENIZER
         self.is_local = "://" not in str(self.folder)
 
     def __str__(self) -> str:
@@ -92,8 +93,8 @@ class Files:
             )
         names, found = self.folder.names(), {}
         earlier = self._earlier() if self.name + MANIFEST in names else {"files": []}
-        possible = [self.name] if self.name != self.stem else [self.stem + s for s in SUFFIXES]
-        for file in (file for file in possible if file in names):
+        suffixes = (".onnx", self.tokenizer_suffix) if self.name != self.stem else SUFFIXES
+        for file in (self.stem + suffix for suffix in suffixes if self.stem + suffix in names):
             no_file = self.is_local and not Path(str(self.folder), file).is_file()
             if file not in earlier["files"] or no_file:
                 raise self._foreign(file)

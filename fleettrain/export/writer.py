@@ -62,10 +62,12 @@ def export(
     extra: dict[str, Any] = {}
     if classes := vocabulary.get("classes"):
         extra["classes"] = {str(name): int(number) for name, number in classes.items()}
-    if reader := vocabulary.get("inputs"):
+    texts = dict(vocabulary.get("texts", {}))
+    tokenizer = texts.pop("tokenizer", None)
+    if reader := vocabulary.get("inputs") or texts:
         fields = raw_fields(inputs, objective.fields.forward.positional, reader)
         extra["raw"] = {"reader": reader, "fields": fields}
-    state.on_main(lambda: _write(model, roles, inputs, Files(path), since, extra))
+    state.on_main(lambda: _write(model, roles, inputs, Files(path), since, extra, tokenizer))
 
 
 def _write(
@@ -75,6 +77,7 @@ def _write(
     target: Files,
     since: Location | None,
     extra: dict[str, Any],
+    tokenizer: np.ndarray | None,
 ) -> None:
     as_onnx = target.stem != target.name
     if as_onnx and _tables(model):
@@ -93,6 +96,9 @@ def _write(
         if as_onnx:
             jit.to_onnx(prefix)
         suffixes = [".onnx"] if as_onnx else jit.suffixes(prefix)
+        if tokenizer is not None:
+            suffixes = [*suffixes, target.tokenizer_suffix]
+            tokenizer.tofile(prefix + target.tokenizer_suffix)
         written = {suffix: Path(prefix + suffix) for suffix in suffixes}
         if chain:
             increments.write(target, chain, written, manifest, scratch)

@@ -49,6 +49,8 @@ def to_inputs(rows: RawRows, description: Mapping[str, Any]) -> dict[str, Any]:
         )
     if description.get("version") != VERSION:
         raise ConfigError("These inputs are described by a later fleettrain. Upgrade this one.")
+    if getattr(rows, "ndim", None) == 1 and hasattr(rows, "to_dict"):  # a row of a DataFrame
+        rows = rows.to_dict()
     if isinstance(rows, Mapping) and any(v is None or np.isscalar(v) for v in rows.values()):
         rows = [rows]
     return kinds[description["format"]](InMemory(rows), description)

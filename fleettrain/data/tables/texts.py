@@ -1,7 +1,7 @@
 """Texts in a table, as token ids for `Bert`."""
 
 from collections.abc import Generator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ class Texts(Reader):
         check_counts(max_length=max_length)
         wanted = [*names, *(name for name in (label, weight) if name is not None)]
         table = TableFiles(source, wanted, columns=columns, quoted=quoted)
-        rows, self._name = table.read(), str(table)
+        rows, self._name, self._columns = table.read(), str(table), names
         if words is None:
             words = _holds_lists(rows, names[0])
         if words and (len(names) > 1 or regression):
@@ -154,15 +154,9 @@ class Texts(Reader):
 
         A word has the scores of its first token, or NaN if it was cut off or gave no token.
         """
-        tokens = self._tokens
-        if tokens.words is None or self._word_counts is None or len(scores) != len(self):
+        if self._word_counts is None or len(scores) != len(self):
             raise ConfigError("by_word takes what predict gave for this reader, with words=True")
-        found = []
-        for row, count in enumerate(self._word_counts):
-            words = tokens.words[tokens.starts[row] :][: tokens.lengths[row]]
-            found.append(np.full((count, *scores[row].shape[1:]), np.nan, np.float32))
-            found[-1][words[words >= 0]] = scores[row][np.flatnonzero(words >= 0)]
-        return found
+        return self._tokens.by_word(scores, self._word_counts)
 
     def count(self) -> int:
         return len(self)
@@ -172,16 +166,14 @@ class Texts(Reader):
             yield Batch(self._batch(rows, plan), len(rows)) if len(rows) else EMPTY
 
     def _batch(self, rows: np.ndarray, plan: Plan) -> dict[str, np.ndarray]:
-        tokens, padded = self._tokens, partial(self._tokens.padded, rows=rows)
-        ids, real = padded(tokens.ids, padding=self._pad_id), tokens.real(rows)
-        batch = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
-        if tokens.types is not None:
-            batch["token_type_ids"] = padded(tokens.types, padding=0)
+        tokens = self._tokens
+        batch = tokens.inputs(rows, self._pad_id)
+        ids, real = batch["input_ids"], batch["attention_mask"] > 0
         if self._masker:
             generators = map(plan.rng, rows.tolist())
             batch["masked_positions"], batch["label"] = self._masker.hide(ids, real, generators)
         elif self._classes and tokens.words is not None:
-            words = padded(tokens.words, padding=-1)
+            words = tokens.padded(tokens.words, rows, -1)
             batch["label"] = np.full(ids.shape, PADDING, np.int64)
             tags = (self._first_words[rows, None] + words)[words >= 0]
             batch["label"][words >= 0] = self._classes.numbers[tags]
@@ -208,7 +200,10 @@ class Texts(Reader):
 
     def vocabulary(self) -> dict[str, Any]:
         classes = self._classes.vocabulary() if self._classes else {}
-        return {**classes, "tokenizer": self._tokenizer.digest}
+        words = self._word_counts is not None
+        tags = words and self._classes is not None
+        texts = self._tokenizer.for_export(self._columns, self.max_length, words, tags)
+        return {**classes, "tokenizer": self._tokenizer.digest, "texts": texts}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
         self._check_tokenizer(vocabulary)

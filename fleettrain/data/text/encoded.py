@@ -88,3 +88,21 @@ class Tokenized:
         result = np.full(real.shape, padding, np.int64)
         result[real] = values[(self.starts[rows, None] + np.arange(real.shape[1]))[real]]
         return result
+
+    def inputs(self, rows: np.ndarray, padding_id: int) -> dict[str, np.ndarray]:
+        """What a model takes for `rows`."""
+        ids = self.padded(self.ids, rows, padding_id)
+        found = {"input_ids": ids, "attention_mask": self.real(rows).astype(np.int64)}
+        if self.types is not None:
+            found["token_type_ids"] = self.padded(self.types, rows, 0)
+        return found
+
+    def by_word(self, scores: Any, word_counts: Iterable[int]) -> list[np.ndarray]:
+        """For each row, the scores of each word's first token, or NaN if it has none."""
+        assert self.words is not None
+        found = []
+        for row, count in enumerate(word_counts):
+            words = self.words[self.starts[row] :][: self.lengths[row]]
+            found.append(np.full((count, *scores[row].shape[1:]), np.nan, np.float32))
+            found[-1][words[words >= 0]] = scores[row][np.flatnonzero(words >= 0)]
+        return found

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import xxhash
 
 from fleettrain.core import hub
@@ -163,6 +164,20 @@ class Tokenizer:
         """Stands for which id each token has. Tokens that a script has added do not count."""
         tokens = map(self._backend.id_to_token, range(self._backend.get_vocab_size(False)))
         return xxhash.xxh3_64_hexdigest("\n".join(token or "" for token in tokens).encode())
+
+    def for_export(
+        self, columns: list[str], max_length: int | None, words: bool, tags: bool
+    ) -> dict[str, Any]:
+        """How texts become inputs. The file is an array, to keep a checkpoint's manifest small."""
+        return {
+            "format": "text",
+            "text": columns,
+            "words": words,
+            "tags": tags,
+            "max_length": _least(max_length, self.max_length),
+            "padding_id": self.id_of("pad") or 0,
+            "tokenizer": np.frombuffer(self._json.encode(), np.uint8),
+        }
 
     def files(self, max_length: int, pairs_have_types: bool) -> dict[str, bytes]:
         """The files from which Transformers, and this class, build the same tokenizer."""

@@ -91,7 +91,9 @@ class Bert(nn.Layer):
         self._tokenizer, pad = words, words and words.id_of("pad")
         self._pad_id = self.config.pad_token_id if pad is None else pad
         if words:
-            self.data_vocabulary["tokenizer"] = words.digest
+            tags = self.task == "tag"
+            texts = words.for_export(["text"], self.max_length, tags, tags)
+            self.data_vocabulary |= {"tokenizer": words.digest, "texts": texts}
 
     @classmethod
     def from_pretrained(
