@@ -1,6 +1,5 @@
 """Image classifiers from paddle.vision, with the recipe that trains them from scratch."""
 
-import math
 import os
 from typing import Any
 
@@ -13,36 +12,14 @@ from fleettrain.core.recipe import Schedule
 from fleettrain.core.weights import running_statistics
 from fleettrain.errors import ConfigError, check_counts
 from fleettrain.models import fine_tuning
+from fleettrain.models.schedules import WarmUpCosine
 
-_WARM_UP_EPOCHS = 5
-_STREAM_WARM_UP_STEPS = 500
 # BatchNorm over the two or three rows that may end an epoch gives gradients thousands of times the
 # usual size, and one such update would wreck the weights.
 _MAX_GRADIENT_NORM = 10.0
 # Adam's steps are absolute, and BatchNorm lets published weights have any scale: those of
 # resnet50.a1_in1k are ten times the usual. So the rate for fine-tuning is a share of their size.
 _FINE_TUNING_SHARE, _HEAD_SPEED = 0.01, 5.0
-
-
-class WarmUpCosine(paddle.optimizer.lr.LRScheduler):
-    """A linear rise to `peak`, then half a cosine down to zero if the run's length is known."""
-
-    def __init__(self, peak: float, schedule: Schedule) -> None:
-        self.total = schedule.total_steps
-        epoch = schedule.steps_per_epoch
-        self.warm_up = _WARM_UP_EPOCHS * epoch if epoch else _STREAM_WARM_UP_STEPS
-        if self.total is not None:
-            self.warm_up = min(self.warm_up, self.total // 5)
-        super().__init__(float(peak))
-
-    def get_lr(self) -> float:
-        step = self.last_epoch  # Paddle's name for the number of calls to step()
-        if step < self.warm_up:
-            return self.base_lr * (step + 1) / self.warm_up
-        if self.total is None:
-            return self.base_lr
-        done = min(1, (step - self.warm_up) / max(1, self.total - self.warm_up))
-        return self.base_lr * (1 + math.cos(math.pi * done)) / 2
 
 
 class _Classifier(nn.Layer):

@@ -5,7 +5,7 @@ import pytest
 from fleettrain.core.recipe import Schedule
 from fleettrain.errors import ConfigError
 from fleettrain.models import VGG16, ResNet50
-from fleettrain.models.vision import WarmUpCosine
+from fleettrain.models.schedules import WarmUpCosine
 
 
 def rates(schedule, steps):
