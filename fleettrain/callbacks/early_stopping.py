@@ -73,7 +73,9 @@ class EarlyStopping(Callback):
             self._decide(state)  # a run that has stopped stays so when it is resumed
 
     def on_eval_end(self, state: State) -> None:
-        if self.restore_best_weights and state.validating:
+        value = state.metrics.get(self.monitor)  # None if it is known only later
+        may_be_best = value is None or self._is_better(value)
+        if self.restore_best_weights and state.validating and may_be_best:
             self._evaluated = get_weights(state.model)  # which may be another callback's averages
 
     def on_results(self, state: State) -> None:

@@ -72,6 +72,17 @@ def test_early_stopping_counts_validations_and_restores_the_best(tmp_path, avera
     np.testing.assert_equal(stopped_early(tmp_path, *more()), found)
 
 
+def test_early_stopping_copies_the_weights_only_at_a_new_best(monkeypatch):
+    copies, model = [], plain.mlp(outputs=2)
+    monkeypatch.setattr(
+        "fleettrain.callbacks.early_stopping.get_weights", lambda _: copies.append(1) or {"": 0}
+    )
+    monkeypatch.setattr("fleettrain.callbacks.early_stopping.set_weights", lambda *_: None)
+    stop = EarlyStopping(min_delta=9, restore_best_weights=True)
+    history = Trainer(model, callbacks=[stop]).fit(TRAIN, TRAIN, epochs=9)
+    assert (len(history), len(copies)) == (4, 1)
+
+
 def test_a_plateau_follows_each_validation_of_the_one_set():
     model = plain.mlp(outputs=2)
     rate = lr.ReduceOnPlateau(0.1, factor=0.5, patience=0, threshold=9.0, threshold_mode="abs")
