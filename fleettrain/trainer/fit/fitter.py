@@ -62,9 +62,17 @@ class Fitter:
     def count_turns(self, rows: int) -> None:
         """Tell a `training_step` that takes turns how many there are, also before any `fit`."""
         objective, optimizers = self._run.objective, self._run.state.optimizers
-        if objective.turns and (optimizers or not objective.has_validation_step):
-            made = optimizers or DefaultOptimizers(objective).begin_fit(Schedule(rows, 1, 1))
+        if objective.turns and optimizers:
+            objective.turns.expect(len(optimizers))
+        elif objective.turns and not (objective.turns.losses or objective.has_validation_step):
+            # Only make_optimizer knows. Those of `fit` need its schedule, so these serve once.
+            made = DefaultOptimizers(objective).begin_fit(Schedule(rows, 1, 1))
             objective.turns.expect(len(made))
+
+    def _default_in_use(self) -> DefaultOptimizers | None:
+        """The default optimizers, unless the script has its own, or a hook has replaced them."""
+        default = self._default
+        return default if default and self._run.state.optimizers == default.optimizers else None
 
     def _reset(self, call: FitCall, validation: list[Evaluation]) -> None:
         """Forget what belonged to the last call, except the place in the same data."""
@@ -122,9 +130,9 @@ class Fitter:
                 run.hooks.around("around_fit"),
                 ExitStack() as stack,
             ):
-                if self._default and state.optimizers == self._default.optimizers:
-                    self._default.take_up()
-                    stack.enter_context(self._default.rates_applied())
+                if default := self._default_in_use():
+                    default.take_up()
+                    stack.enter_context(default.rates_applied())
                 run.share_weights(always=bool(run.finished))
                 interval = {"lr_interval": self._lr_interval or "step"}
                 call.optimizers = [settings_of(each) | interval for each in state.optimizers]
@@ -148,8 +156,8 @@ class Fitter:
             each.feeder.reader.follow(run.vocabulary)
 
     def _check_model(self) -> None:
-        if self._default and self._run.state.optimizers == self._default.optimizers:
-            self._default.check()
+        if default := self._default_in_use():
+            default.check()
 
     def _describe(self, batch: Any) -> None:
         if line := self._run.objective.fields.describe(batch):
