@@ -62,10 +62,12 @@ def resolve(strategy: Strategy | None, context: Context) -> Engine:
 
 def _check_tables(ranks: DataParallel, context: Context) -> None:
     objective, tables = context.objective, bool(sparse_layers(context.state.model))
-    if tables and objective.compiles:
+    reason = getattr(context.state.model, "stays_uncompiled", None)
+    reason = "a sparse table cannot be part of a static graph" if tables else reason
+    if reason and objective.compiles:
         objective.compiles = context.state.compiled = False
         if context.state.is_main and context.role.kind == "worker":
-            say("compile=True is left off: a sparse table cannot be part of a static graph")
+            say(f"compile=True is left off: {reason}")
     if ranks.local_sgd_steps and (tables or context.role.servers):
         raise ConfigError(
             "local_sgd_steps cannot average sparse tables, or use servers. "

@@ -52,6 +52,7 @@ class Bert(nn.Layer):
     """
 
     recompute_layers = (BertBlock,)
+    stays_uncompiled = "Bert skips its padding only as a dynamic graph, which is faster"
 
     def __init__(
         self,

@@ -221,6 +221,12 @@ def test_an_export_takes_padded_rows_of_any_length(family, task, tmp_path):
     np.testing.assert_allclose(found, trainer.predict(inputs), atol=1e-5)
 
 
+def test_compile_is_left_off(folder, capsys):
+    trainer = Trainer(Bert.from_pretrained(folder, 3), compile=True)
+    trainer.predict(Texts(tiny.tastes(3), tokenizer=folder))
+    assert not trainer.state.compiled and "compile=True is left off" in capsys.readouterr().err
+
+
 def test_data_that_does_not_fit_the_model_is_refused(folder, tmp_path):
     trainer = Trainer(Bert.from_pretrained(folder, 3))
     other = tiny.word_piece(tmp_path / "other", tiny.WORDS[::-1])
