@@ -120,8 +120,43 @@ def unsynchronized(folder, name, mode):
     callbacks = [SlowStopper(), Checkpoint(folder / f"{name}-{mode}", every_steps=5)]
     trainer = clicks(strategy=ParameterServer(mode), callbacks=callbacks)
     trainer.fit(Criteo(folder / "many"), global_batch_size=12)
+    found["summed"] = summed(mode)
     found["stopped_at"], found["stopped"] = trainer.state.step, everything(trainer.model)
     return found
+
+
+class Slope(nn.Layer):
+    """Its gradients do not depend on the weights, and so not on timing."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = SparseEmbedding(1, init_scale=0)
+        self.bias = self.create_parameter([1], is_bias=True)
+
+    def training_step(self, batch):
+        return (self.embedding(batch[0]).flatten() + self.bias).sum()
+
+
+def summed(mode):
+    """How far 24 rows of one id move the bias and that id's row, and the loss after it."""
+    model, data = Slope(), (np.zeros(24, "int64"),)
+    optimizer = paddle.optimizer.SGD(1.0, model.parameters())
+    trainer = Trainer(model, optimizer, strategy=ParameterServer(mode), progress=False)
+    (entry,) = trainer.fit(data, data, global_batch_size=6)
+    return -model.bias.item(), -model.embedding.rows()[1].item(), -entry["val_loss"]
+
+
+def loaded(folder, name):
+    """From the checkpoint of one process: with its optimizer's state, and into a wider model."""
+    data, trainer = Criteo(folder / "few"), clicks()
+    if name == "local":
+        clicks(callbacks=[Checkpoint(folder / "base")]).fit(data, max_steps=2)
+    trainer.load(folder / "base", optimizer=True)
+    trainer.fit(data, max_steps=2, global_batch_size=50)
+    paddle.seed(1)
+    wider = Trainer(DeepFM(embedding_dim=4, hidden=(9,)), progress=False)
+    wider.load(folder / "base", strict=False)
+    return everything(trainer.model), everything(wider.model)
 
 
 def refusal():
@@ -155,6 +190,7 @@ def script(folder, name):
     folder = Path(folder)
     found = {"twice": fit_twice(folder, name), "towers": taken_over(), "words": nothing_dense()}
     found["poisoned"] = poisoned_table()
+    found["with optimizer"], found["what fits"] = loaded(folder, name)
     gc.collect()  # so that the servers drop those tables
     # Each launch goes on from the checkpoint of the one before.
     found["resumed"] = resumed(folder, "relay", {"local": 2, "colocated": 4, "servers": 6}[name])
@@ -185,7 +221,7 @@ def launch(request):
     return request.param
 
 
-@pytest.mark.parametrize("part", ["twice", "towers", "words"])
+@pytest.mark.parametrize("part", ["twice", "towers", "words", "with optimizer", "what fits"])
 def test_sync_equals_one_process_on_every_worker(results, launch, part):
     assert len(results[launch]) == {"colocated": 2, "servers": 3}[launch]
     for worker in results[launch]:
@@ -240,6 +276,13 @@ class TestUnsynchronized:
         for other in others:
             assert (other["history"], other["rate"]) == (first["history"], first["rate"])
             assert_close(other["towers"], first["towers"], 0)
+
+    def test_a_summed_loss_adds_up_over_the_workers(self, results, launch, mode):
+        # In geo, a change is divided only by the workers that have got in between.
+        most = 24 * (len(results[launch]) if mode == "geo" else 1)
+        for bias, row, loss in (worker[mode]["summed"] for worker in results[launch]):
+            assert 23.99 < bias < most + 0.01 and 23.99 < row < most + 0.01
+            assert loss == pytest.approx(24 * (bias + row))
 
     def test_a_stop_is_saved_at_one_step_and_resumes_locally(self, results, launch, mode, folder):
         (step,) = {worker[mode]["stopped_at"] for worker in results[launch]}

@@ -109,6 +109,7 @@ class Geo(Async):
     def training(
         self, parameters: list[paddle.Tensor], updates: Sequence[Update]
     ) -> Iterator[None]:
+        self.sum_scale = self.state.world_size  # as merging averages the workers' changes
         with super().training(parameters, updates), self._tables.cached():
             dense = by_path(self.state.model, parameters)
             self._blocks = [Blocks(dense, self._connection.open)] if dense else []
