@@ -3,7 +3,8 @@
 from fleettrain.metrics.accuracy import Accuracy
 from fleettrain.metrics.auc import Auc
 from fleettrain.metrics.clicks import Calibration, GroupAuc
-from fleettrain.metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
+from fleettrain.metrics.confusion import F1, ConfusionMatrix, Dice, MeanIoU, Precision, Recall
+from fleettrain.metrics.entities import EntityF1
 from fleettrain.metrics.function import BatchMean
 from fleettrain.metrics.log_loss import LogLoss
 from fleettrain.metrics.regression import Mae, Rmse
@@ -15,6 +16,8 @@ __all__ = [
     "BatchMean",
     "Calibration",
     "ConfusionMatrix",
+    "Dice",
+    "EntityF1",
     "GroupAuc",
     "LogLoss",
     "Mae",

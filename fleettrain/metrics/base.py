@@ -17,6 +17,8 @@ class BuiltIn(ABC):
 
     #: The name in the results, unless a dict gives another.
     name: str
+    #: Whether the value is an array, which the history leaves out.
+    is_array = False
 
     def __init__(self, stated: Scores, output: str | int | None) -> None:
         self.stated, self.output = stated, output

@@ -10,7 +10,7 @@ from fleettrain.errors import ConfigError
 from fleettrain.metrics.base import spread
 from fleettrain.metrics.classes import OfClasses, counted
 
-_AVERAGES = ("macro", "micro", "weighted", "binary")
+_AVERAGES = ("macro", "micro", "weighted", "binary", None)
 
 
 class _Counts(OfClasses):
@@ -59,7 +59,7 @@ class _Counts(OfClasses):
         if self.stated.axis is not None:
             return self.stated.axis
         if not self.multilabel and (
-            1 in (shape[1], shape[-1]) or (self.name, len(shape)) == ("miou", 3)
+            1 in (shape[1], shape[-1]) or (self.name in ("miou", "dice") and len(shape) == 3)
         ):
             return None
         if len(shape) == 2:
@@ -84,7 +84,7 @@ def _padded(counts: np.ndarray, shape: Any) -> np.ndarray:
 class _PerClass(_Counts):
     def __init__(
         self,
-        average: Literal["macro", "micro", "weighted", "binary"] = "macro",
+        average: Literal["macro", "micro", "weighted", "binary"] | None = "macro",
         *,
         multilabel: bool | None = None,
         from_logits: bool | None = None,
@@ -93,8 +93,11 @@ class _PerClass(_Counts):
         output: str | int | None = None,
     ) -> None:
         if average not in _AVERAGES:
-            raise ConfigError(f"average must be one of {_AVERAGES}, not {average!r}")
-        self.average, self.multilabel = average, multilabel
+            raise ConfigError(
+                f"average must be one of {_AVERAGES}, not {average!r}. "
+                "The number of classes follows from the output"
+            )
+        self.average, self.multilabel, self.is_array = average, multilabel, average is None
         super().__init__(Scores(from_logits, None, axis, ignore_index), output)
 
     def reset(self) -> None:
@@ -117,7 +120,10 @@ class _PerClass(_Counts):
     @abstractmethod
     def _ratio(self, right: Any, predicted: Any, actual: Any) -> tuple[Any, Any]: ...
 
-    def value(self) -> float:
+    def value(self) -> Any:
+        if self.average is None:
+            above, below = self._ratio(*self._counts[:3])
+            return np.divide(above, below, np.where(self._counts[3], 0.0, np.nan), where=below > 0)
         counts = self._counts[:3, self._counts[3] > 0]
         if not counts.size:
             return np.nan
@@ -136,7 +142,8 @@ class F1(_PerClass):
     Args:
         average: "macro" is the plain mean over the classes among the labels or the predictions,
             also of two. "weighted" goes by their labels, "micro" pools them, and "binary" is the
-            value of class 1.
+            value of class 1. None gives an array with each class's value, or NaN for one that has
+            not turned up; `evaluate` returns that, and the history leaves it out.
         multilabel: for yes-or-no labels, whether each column is a class of its own. Left out, it
             is for labels of shape [rows, several].
         from_logits, axis, ignore_index, output: as for `Accuracy`.
@@ -149,6 +156,12 @@ class F1(_PerClass):
 
     def _ratio(self, right: Any, predicted: Any, actual: Any) -> tuple[Any, Any]:
         return 2 * right, predicted + actual
+
+
+class Dice(F1):
+    """A class's Dice coefficient, which is the F1 of all rows' pixels. It has `F1`'s arguments."""
+
+    name = "dice"
 
 
 class Precision(_PerClass):
@@ -188,7 +201,7 @@ class ConfusionMatrix(_Counts):
         from_logits, axis, ignore_index, output: as for `Accuracy`.
     """
 
-    name = "confusion_matrix"
+    name, is_array = "confusion_matrix", True
 
     def __init__(
         self,

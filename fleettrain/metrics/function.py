@@ -1,6 +1,7 @@
 """A metric that the script gives as a function, made exact over all rows."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from fleettrain.compat.reading import number
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.step_output import describe
 from fleettrain.core.loss.trace import LossTrace
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, DataError
 from fleettrain.metrics import rows
 from fleettrain.metrics.rows import Kept
 from fleettrain.utils import tree
@@ -29,6 +30,8 @@ _MANY_VALUES = 1 << 27
 _CUTS = (1, 3, 6, 11, 19, 32)
 # What a function may raise on rows that it was not written for, such as those of one class.
 _UNFIT = (ValueError, ArithmeticError, IndexError, TypeError, RuntimeError, AssertionError)
+# What scikit-learn says of scores in place of classes, whichever rows they are of.
+_NO_CLASSES = "mix of .* and continuous|unknown is not supported"
 
 
 class BatchMean:
@@ -93,8 +96,7 @@ class FunctionMetric:
             else:
                 whole.append(kept)
         if first and whole:
-            with suppress(ValueError):  # so that a mistake shows early; one class is none
-                self._call(whole[0])
+            self._rehearse(whole[0])
         self._kept += rows.joined(whole)
         self._size += sum(map(rows.size, whole))
         if self._size > self._limit:
@@ -109,6 +111,14 @@ class FunctionMetric:
                         "for it. A paddle.metric.Metric that counts would keep memory flat"
                     )
                 self._limit = 2 * self._size
+
+    def _rehearse(self, kept: Kept) -> None:
+        """So that a mistake shows before the epoch's end. A batch of one class is no mistake."""
+        try:
+            self._call(kept)
+        except ValueError as error:
+            if self._is_scikit and re.search(_NO_CLASSES, str(error)):
+                raise
 
     def state(self) -> dict[str, Any]:
         """The totals and the rows that are kept."""
@@ -180,7 +190,7 @@ class FunctionMetric:
             if quiet:
                 warnings.simplefilter("ignore")
             with watched(trace):
-                result = self._function(*args, **kwargs)
+                result = self._result(args, kwargs)
             if math.prod(getattr(result, "shape", ())) != 1 or not hasattr(result, "__float__"):
                 raise ConfigError(
                     f"the metric {self._name!r} must give one number, not {describe(result)}"
@@ -193,6 +203,19 @@ class FunctionMetric:
             return _Value(value, counts.pop(), "mean")
         weight = rows.count(kept) if weights is None else kept[2].sum(dtype=float)
         return _Value(value, weight, "sum" if kinds == {"sum"} else None)
+
+    def _result(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._function(*args, **kwargs)
+        except ValueError as error:
+            if not self._is_scikit:
+                raise
+            raise DataError(
+                f"the metric {self._name!r} gets the model's output as it is, {describe(args[1])}, "
+                "and failed. If it needs classes or probabilities, name a built-in metric such as "
+                "'f1', 'auc' or 'log_loss', or call it from a function of (output, label). It "
+                f"said: {error}"
+            ) from error
 
     def _try(self, kept: Kept) -> _Value:
         with suppress(*_UNFIT):

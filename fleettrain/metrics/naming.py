@@ -11,7 +11,7 @@ from fleettrain.metrics.accuracy import Accuracy
 from fleettrain.metrics.auc import Auc
 from fleettrain.metrics.base import BuiltIn
 from fleettrain.metrics.clicks import Calibration, GroupAuc
-from fleettrain.metrics.confusion import F1, ConfusionMatrix, MeanIoU, Precision, Recall
+from fleettrain.metrics.confusion import F1, ConfusionMatrix, Dice, MeanIoU, Precision, Recall
 from fleettrain.metrics.log_loss import LogLoss
 from fleettrain.metrics.regression import Mae, Rmse
 
@@ -19,7 +19,7 @@ _BUILT_IN = {
     metric.name: metric
     for metric in (
         *(Accuracy(), Accuracy(5), F1(), Precision(), Recall(), MeanIoU(), ConfusionMatrix()),
-        *(Auc(), GroupAuc(), Calibration(), LogLoss(), Mae(), Rmse()),
+        *(Dice(), Auc(), GroupAuc(), Calibration(), LogLoss(), Mae(), Rmse()),
     )
 }
 
@@ -33,6 +33,8 @@ def built_in(metric: Any) -> list[tuple[str, BuiltIn]]:
     if isinstance(metric, str) and metric.startswith("gauc:"):
         metric = GroupAuc(metric.removeprefix("gauc:"))
     if isinstance(metric, str):
+        if metric == "entity_f1":
+            raise ConfigError("entity_f1 needs the tags: pass fleettrain.metrics.EntityF1(classes)")
         if metric not in _BUILT_IN:
             raise ConfigError(f"unknown metric {metric!r}. {suggest(metric, _BUILT_IN)}")
         metric = _BUILT_IN[metric]

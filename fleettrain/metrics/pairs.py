@@ -24,6 +24,11 @@ def _places(value: Any) -> dict[Any, int]:
     return places
 
 
+def key_at(output: Any, place: int) -> Any:
+    """The key of the output whose first leaf is at `place`."""
+    return next(key for key, own in _places(output).items() if own == place)
+
+
 def in_order_of(output: Any, label: Any) -> Any:
     """A dict of labels in the order of a dict of outputs, so that places agree as keys do."""
     if isinstance(output, Mapping) and isinstance(label, Mapping):
