@@ -51,11 +51,14 @@ def check_counts(least: int = 1, **counts: object) -> None:
     for name, count in counts.items():
         whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
         if count is not None and not (whole and int(count) >= least):  # type: ignore[call-overload]
-            raise ConfigError(f"{name} must be a whole number of {least} or more, not {count!r}")
+            raise ConfigError(
+                f"{name} must be a whole number of {least} or more, not {count!r:.80}"
+            )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return the sentence that follows "unknown name": the nearest match, or else every choice."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
+    nearest = [each for each in choices if each.lower() == name.lower()] or nearest
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,6 +1,6 @@
 """How a batch meets the model and its loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.across_ranks import across_ranks, as_mean
 from fleettrain.core.loss.arguments import parameters
 from fleettrain.core.loss.mixed import Mixed, mixed_loss
-from fleettrain.core.loss.several import SumOfLosses
+from fleettrain.core.loss.several import Function, as_one
 from fleettrain.core.own_loss import OwnLoss
 from fleettrain.core.steps import TURN, has_method, own_copy, refuse_own_update, weights_of
 from fleettrain.core.turns import Turns
@@ -74,7 +74,7 @@ class Objective(paddle.nn.Layer):
     def __init__(
         self,
         model: paddle.nn.Layer,
-        loss: Callable[..., Any] | Sequence[Callable[..., Any]] | None,
+        loss: Function | Sequence[Function] | Mapping[str, Function] | None,
         compile: bool,
         labels: str | Sequence[str] | int | None = None,
     ):
@@ -85,8 +85,7 @@ class Objective(paddle.nn.Layer):
         has_method(model, "predict_step")  # for its check of the arguments
         if self.has_step and loss is not None:
             raise ConfigError("the model's training_step computes the loss, so leave out loss=")
-        if isinstance(loss, Sequence) and not isinstance(loss, str):
-            loss = SumOfLosses(loss)
+        loss = as_one(loss)
         own = getattr(model, "loss", None)
         function = loss if loss is not None else own if callable(own) else None
         self.loss_function = function  # a layer's parameters and mode follow the model's

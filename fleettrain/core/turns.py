@@ -25,7 +25,8 @@ class Turns:
         if count != len(self.losses):
             self.losses, self._has_output = [Loss(None, "training_step") for _ in range(count)], {}
             for loss in self.losses:
-                loss.split, loss.may_pass = self._whole.split, True
+                loss.split, loss.accumulates = self._whole.split, self._whole.accumulates
+                loss.may_pass = True
 
     def check_output(self, outcome: StepOutput, turn: int) -> None:
         """For a run with metrics, which read the output of one turn."""

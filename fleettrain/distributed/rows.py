@@ -19,6 +19,7 @@ class RowExchange(NamedTuple):
         name: where in the script the ranks are, for messages.
         shape, dtype: of one row.
         needs_all: whether no rank can be idle here.
+        optional: whether a rank with rows may leave out these "values". Its own is then [].
         place: how many micro-batches each busy rank has finished since the ranks last met.
     """
 
@@ -27,6 +28,7 @@ class RowExchange(NamedTuple):
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     needs_all: bool = False
+    optional: bool = False
     place: int = 0
 
 
@@ -44,6 +46,7 @@ def exchange(
     if task is None or len(set(marks)) > 1:
         task = _agreed(group.gather((task and tuple(task), begun)))
     if task.kind == "values":
+        value = [] if value is None and begun > task.place else value
         return counts, [each for each in group.gather(value) if each is not None]
     if not sum(counts):
         return counts, value
@@ -70,7 +73,8 @@ def _agreed(views: list[tuple[Any, int]]) -> RowExchange:
     tasks = [task and RowExchange(*task) for task, _ in views]
     first = min(filter(None, tasks), key=lambda task: task.place)
     for rank, (task, (_, begun)) in enumerate(zip(tasks, views, strict=True)):
-        if task != first and (task or begun > first.place or first.needs_all):
+        left_out = begun > first.place and not first.optional
+        if task != first and (task or left_out or first.needs_all):
             is_here = task and task.place == first.place
             other = f"is at {_words(task)}" if is_here else "has left it out"
             raise ConfigError(

@@ -40,13 +40,16 @@ class Scalars:
         is_tensor = isinstance(value, paddle.Tensor)
         self.pending.append((name, value.detach() if is_tensor else number(value)))
 
-    def add(self, scalars: Mapping[str, Any], weight: Any) -> None:
-        """Count those of a micro-batch, and all that was logged before it ended."""
+    def add(self, scalars: Mapping[str, Any], weight: Any, counts: Mapping[str, Any]) -> None:
+        """Count those of a micro-batch, and all that was logged before it ended.
+
+        `counts` has the weights of those that do not count as the loss does.
+        """
         logged, self.pending = self.pending, []
         for name, value in (*scalars.items(), *logged):
             if name in self._taken:
                 raise clash(name)
-            self._unread.append((name, value, weight, self._step))
+            self._unread.append((name, value, counts.get(name, weight), self._step))
         if len(self._unread) > _UNREAD:
             self._read()
 
@@ -58,7 +61,7 @@ class Scalars:
     def settle(self) -> None:
         """Count what was logged outside any micro-batch."""
         if self.pending:
-            self.add({}, max(self._rows, 1))
+            self.add({}, max(self._rows, 1), {})
 
     def _read(self) -> None:
         unread, self._unread = self._unread, []

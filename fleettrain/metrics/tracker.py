@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,15 @@ from fleettrain.compat.tensors import view
 from fleettrain.core.loss import Loss, StepOutput
 from fleettrain.core.loss.arguments import as_column
 from fleettrain.distributed.group import Group
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, DataError
 from fleettrain.metrics.base import BuiltIn
 from fleettrain.metrics.classes import OfClasses
 from fleettrain.metrics.clicks import GroupAuc
-from fleettrain.metrics.confusion import ConfusionMatrix
 from fleettrain.metrics.function import BatchMean, FunctionMetric, name_of
 from fleettrain.metrics.losses import LossTotal
 from fleettrain.metrics.naming import built_in, named
 from fleettrain.metrics.paddle_metric import PaddleMetric, on_host
-from fleettrain.metrics.pairs import Pair, pairs_for
+from fleettrain.metrics.pairs import Pair, key_at, pairs_for
 from fleettrain.metrics.scalars import Scalars, clash
 from fleettrain.utils import tree
 
@@ -101,7 +100,7 @@ class MetricTracker:
     @property
     def matrices(self) -> list[str]:
         """The names of the results that are arrays."""
-        return [name for name, (m, _) in self._built_in.items() if isinstance(m, ConfusionMatrix)]
+        return [name for name, (m, _) in self._built_in.items() if m.is_array]
 
     def add_loss(self, loss: Any, weight: Any) -> None:
         """Count a mean over `weight`. A loss that is no single mean is counted by `add`."""
@@ -112,7 +111,8 @@ class MetricTracker:
     def add(self, outcome: StepOutput, rows: int, batch: Any = None) -> None:
         """Count one micro-batch of this rank. `batch` is for metrics that read a field of it."""
         if outcome.scalars or self.scalars.pending:
-            self.scalars.add(outcome.scalars, rows if outcome.weight is None else outcome.weight)
+            weight = rows if outcome.weight is None else outcome.weight
+            self.scalars.add(outcome.scalars, weight, outcome.counts)
         training = paddle.is_grad_enabled()
         if self._loss.summed:
             self._total.add(LossTotal.SUM, outcome.loss.detach(), None if training else 1)
@@ -236,7 +236,15 @@ class MetricTracker:
             function.add(batches, [batch[3] for batch in held])
         for counter, pair in self._counters(by_groups=False):
             for arrays in _joined(batches, pair):
-                counter.update(*arrays, self._loss.scores(pair.output))
+                try:
+                    counter.update(*arrays, self._loss.scores(pair.output))
+                except DataError as error:
+                    if not isinstance(output := batches[0][0], Mapping):
+                        raise
+                    raise DataError(
+                        f"for the output {key_at(output, pair.output)!r}: {error}. To give each "
+                        "output its own metrics, pass a dict by their keys as metrics="
+                    ) from None
 
     def share(self) -> None:
         """Call on every rank now and then, to keep the memory of metric objects flat."""

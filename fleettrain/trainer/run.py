@@ -44,6 +44,7 @@ class Run:
     ) -> None:
         self.objective, self.callbacks, self.seed = objective, list(callbacks), seed
         objective.loss.split = accumulate > 1 or role.world_size > 1
+        objective.loss.accumulates = accumulate > 1
         self.state = State(self, objective.model, optimizers, callbacks, role, device)
         # Loggers come last, so that they see what the others log.
         self.hooks = Hooks(sorted(callbacks, key=lambda c: isinstance(c, Logger)), self.state)

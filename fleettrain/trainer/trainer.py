@@ -54,9 +54,9 @@ class Trainer:
         optimizer: left out, what the model's `make_optimizer(schedule)` returns, or Adam; these
             take up layers that are added or unfrozen between calls of `fit`. Those in a list take
             turns in `training_step(batch, optimizer_index)`, or else share one loss.
-        loss: `(output, label)` to the batch's loss, or a list with one for each output. Left out,
-            the model's `training_step` or `loss`, what `forward` returns given `labels=`, or
-            cross-entropy for integer labels and two or more output columns.
+        loss: `(output, label)` to the batch's loss, or a list or a dict with one for each output.
+            Left out, the model's `training_step` or `loss`, what `forward` returns given
+            `labels=`, or cross-entropy for integer labels and two or more output columns.
         metrics: names such as "accuracy", functions or metric objects, in a list or named in a
             dict. Left out, the model's `metrics`, or accuracy with the default loss.
         labels: which fields of a batch are labels: a key, a list of keys, or how many fields end a
@@ -88,7 +88,7 @@ class Trainer:
         model: paddle.nn.Layer,
         optimizer: Optimizers | None = None,
         *,
-        loss: LossFunction | Sequence[LossFunction] | None = None,
+        loss: LossFunction | Sequence[LossFunction] | Mapping[str, LossFunction] | None = None,
         metrics: Metrics | None = None,
         labels: str | Sequence[str] | int | None = None,
         callbacks: Sequence[Callback] = (),
@@ -418,6 +418,8 @@ class Trainer:
         ordered: bool = False,
         training: bool = False,
     ) -> Feeder:
+        if np.ndim(batch_size):
+            raise ConfigError("give the inputs and the labels as one tuple, as in evaluate((x, y))")
         check_counts(batch_size=batch_size, global_batch_size=global_batch_size)
         inputs = min(self._run.objective.fields.forward.capacity, 256)
         reader = as_reader(data, self.state.group, global_batch_size is None, ordered, inputs)

@@ -189,3 +189,45 @@ def test_rows_are_weighted_once_whoever_does_it(who):
     data = {"input": x, "label": y, "sample_weight": weights}
     (entry,) = Trainer(model, accumulate=3, **options).fit(data, batch_size=4)
     assert entry["loss"] == pytest.approx(wanted, 1e-5)
+
+
+class Tasks(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.net = plain.mlp()
+
+    def forward(self, x):
+        output = self.net(x)
+        return {"click": output[:, :1], "count": output[:, 1:2], "kind": output}
+
+
+def test_a_dict_of_losses_goes_by_key_and_paddles_losses_take_any_integers():
+    x, kind = X[:, 0], LABELS["classes"][:, 0]
+    data = {"x": x, "kind": kind.astype("uint8"), "count": kind * 2, "click": kind > 0}
+    by_key = {"click": nn.BCEWithLogitsLoss(), "count": F.mse_loss, "kind": nn.CrossEntropyLoss()}
+    output = (model := Tasks())(T(x))
+    floats = {key: T(data[key][:, None].astype("float32")) for key in ("click", "count")}
+    parts = {f"{k}_loss": f(output[k], floats.get(k, T(kind))).item() for k, f in by_key.items()}
+    labels = ["kind", "count", "click"]
+    results = Trainer(model, loss=by_key, labels=labels).evaluate(data, 4)
+    assert results == pytest.approx({"loss": sum(parts.values()), **parts}, 1e-5)
+    with pytest.raises(DataError, match=r"'clik' has no output\. Did you mean 'click'"):
+        Trainer(model, loss={"clik": F.mse_loss}, labels=labels).evaluate(data)
+    with pytest.raises(DataError, match="for the output 'count': auc needs"):
+        Trainer(model, loss=by_key, labels=labels, metrics=["auc"]).evaluate(data)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (nn.CrossEntropyLoss, r"write CrossEntropyLoss\(\)"),
+        ("cross_entropy", "takes a function"),
+        (None, r"CrossEntropyLoss\(ignore_index=255, axis=1\)"),
+        (nn.CrossEntropyLoss(axis=1), "as ignore_index="),
+        (nn.CrossEntropyLoss(ignore_index=255), "needs axis=1"),
+    ],
+)
+def test_the_usual_mistakes_with_masks_name_their_cure(loss, message):
+    data = np.ones((2, 1, 4, 4), "float32"), np.full((2, 4, 4), 255, "uint8")
+    with pytest.raises((ConfigError, DataError), match=message):
+        Trainer(nn.Conv2D(1, 3, 1), loss=loss).evaluate(data)

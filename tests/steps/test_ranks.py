@@ -80,10 +80,50 @@ def example(module):
     return {"weights": plain.weights(trainer.model), "history": history}
 
 
+def click_and_sale(output, label):
+    """Only the clicked rows count for the sale, and a rank may have none."""
+    clicked = (label > 0).astype("float32")
+    click = F.binary_cross_entropy_with_logits(output[:, 0], clicked)
+    sale = ((output[:, 1] - label.astype("float32")).square() * clicked).sum()
+    sale = sale / clicked.sum().clip(min=1)
+    return {"loss": click + 0.3 * sale + 0.1, "click": click, "sale": sale}
+
+
+def picked(output, label):
+    return F.cross_entropy(output, label) + output[label > 0].square().mean()
+
+
+def two_heads_or_nothing(output, label):
+    if not (real := label > 0).any():
+        return output.sum() * 0
+    return F.cross_entropy(output[real], label[real]) + output[real].square().mean()
+
+
+def dice_of_all_ranks(output, label):
+    chance, hot = F.softmax(output), F.one_hot(label, 3)
+    sums = all_gather(paddle.stack([(chance * hot).sum(0), (chance + hot).sum(0)])[None]).sum(0)
+    ignoring = F.cross_entropy(output, label, ignore_index=0)
+    return ignoring + 1 - ((2 * sums[0] + 1) / (sums[1] + 1)).mean()
+
+
+SALES = X[:11], np.array([1, 2, 0, 0, 1, 0, 0, 0, 2, 1, 1])
+UNEVEN = {f.__name__: f for f in (click_and_sale, picked, two_heads_or_nothing, dice_of_all_ranks)}
+
+
+def uneven(loss, data=SALES, **options):
+    model = plain.mlp()
+    return cases.fit(model, data, 5, plain.momentum(model), loss=loss, metrics=[], **options)
+
+
 SHARDED = DataParallel(shard_optimizer=True)
 CLICKS, NOISE = (IDS[:11], Y[:11]), (X[:11], Z[:11])
 SAME = {
     **{name: lambda name=name: towers(name) for name in cases.LOSSES},
+    **{name: functools.partial(uneven, loss) for name, loss in UNEVEN.items()},
+    "weighted sales": lambda: uneven(
+        lambda *fields: click_and_sale(*fields)["loss"],
+        {"x": SALES[0], "y": SALES[1], "sample_weight": abs(Z[:11, 0])},
+    ),
     "accumulated": lambda: towers("all_rows", accumulate=3),
     "gathered tables": lambda: towers("own_rows", (IDS[:11], IDS[11:22]), Clicks(hashed=True)),
     "batch norm": with_options,
@@ -170,6 +210,21 @@ def test_gathering_in_one_process_equals_a_plain_loop(name):
     model = Towers(name)
     expected = cases.loop(model, PAIRS, loss, [model.make_optimizer()], 5)
     plain.assert_close(towers(name)["weights"], expected)
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_means_over_different_things_equal_a_plain_loop_on_three_ranks(ranks, name):
+    def loss(model, batch):
+        result = UNEVEN[name](model(batch[0]), batch[1])
+        return result["loss"] if isinstance(result, dict) else result
+
+    model = plain.mlp()
+    expected = cases.loop(model, SALES, loss, [plain.momentum(model)], 5)
+    plain.assert_close(ranks[0][name]["weights"], expected)
+    if name == "click_and_sale":
+        whole = click_and_sale(model(paddle.to_tensor(SALES[0])), paddle.to_tensor(SALES[1]))
+        for key, value in whole.items():
+            assert ranks[0][name]["history"][-1][f"val_{key}"] == pytest.approx(value.item(), 1e-4)
 
 
 @pytest.mark.parametrize("name", RESUMED)

@@ -16,8 +16,8 @@ def labelled_by_place(
         return record
     if stated is None and count < 2:
         raise DataError(
-            "a batch needs inputs and then a label, but this one has one field. If the loss "
-            "needs no label, pass labels=0 to the Trainer"
+            "a batch needs inputs and then a label, but this one has one field. Give them as one "
+            "tuple, as in fit((x, y)). If the loss needs no label, pass labels=0 to the Trainer"
         )
     inputs = int(min(count - 1, forward.capacity)) if stated is None else count - stated
     if inputs < len(forward.required) <= min(count, forward.capacity):

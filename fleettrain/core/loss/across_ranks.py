@@ -61,7 +61,9 @@ def _rewritten(
     if _alike(losses) and all(count for rank in ranks for *_, count in rank):
         return _own_rows(outcome, counts, scope.group.rank) if len(ranks) > 1 else outcome
     kinds = {tuple(kind for kind, *_ in rank) for rank in ranks}
-    if () in kinds or (len(kinds) > 1 and any("sum" in each for each in kinds)):
+    others = [[value for kind, value, _ in rank if kind == "other"] for rank in ranks]
+    mismatched = len(kinds) > 1 and any({"sum", "other"} & set(each) for each in kinds)
+    if () in kinds or mismatched or not all(map(_alike, zip(*others, strict=True))):
         if not all(map(math.isfinite, losses)):
             return outcome  # which is reported as it is in one process
         raise ConfigError(
@@ -75,7 +77,7 @@ def _rewritten(
     for place, (kind, _, count) in enumerate(own):
         _, numbers, sizes = zip(*(rank[place] for rank in ranks), strict=True)
         if count:  # a mean over nothing may be NaN
-            stays = kind == "constant" or (_alike(numbers) and _alike(sizes))
+            stays = kind in ("constant", "other") or (_alike(numbers) and _alike(sizes))
             factor = 1 if stays else (count / sum(sizes) if kind == "mean" else 1) / share
             value = values[place] * factor
             loss = loss + (value.astype(loss.dtype) if hasattr(value, "astype") else value)

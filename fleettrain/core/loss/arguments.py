@@ -2,14 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
 import paddle
 
+from fleettrain.compat.operations import TENSORS
+from fleettrain.core.loss.default import INTEGERS, class_axis
 from fleettrain.core.loss.step_output import describe, is_scalar
 from fleettrain.errors import DataError
+
+_OF_FLOATS = ("bce", "binarycrossentropy", "sigmoidfocal", "mse", "l1", "smoothl1")
+_OF_CLASSES = ("crossentropy", "nll")
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -30,11 +35,24 @@ def as_column(label: Any, output: Any) -> Any:
     return label.squeeze(1) if shapes == [(1,), ()] and getattr(output, "ndim", 0) == 1 else label
 
 
+def _label_cast(function: Any) -> Callable[[Any, Any], Any] | None:
+    """For Paddle's losses, which refuse clicks as integers, and masks as they come from a PNG."""
+    function = function.func if isinstance(function, partial) else function
+    if not str(getattr(function, "__module__", "")).startswith("paddle.nn."):
+        return None
+    name = getattr(function, "__name__", type(function).__name__).lower().replace("_", "")
+    if name.startswith(_OF_FLOATS):
+        return lambda label, output: output.dtype if label.dtype in INTEGERS else None
+    if name.startswith(_OF_CLASSES):
+        return lambda label, _: paddle.int64 if label.dtype in INTEGERS[1:] else None
+    return None
+
+
 class Caller:
     """Calls a loss with its labels as one value, or one by one if it needs more arguments."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self._function, self._cast = function, _label_cast(function)
         found = parameters(function)
         #: Whether the loss weighs the rows itself.
         self.takes_weights = "sample_weight" in found
@@ -51,6 +69,9 @@ class Caller:
         self._spreads = len(self._needed) > 2 or (starred and len(self._needed) == 1)
 
     def __call__(self, output: Any, label: Any, sample_weight: Any) -> Any:
+        if self._cast and isinstance(label, TENSORS) and isinstance(output, TENSORS):
+            dtype = self._cast(label, output)
+            label = label if dtype is None else label.astype(dtype)
         args, kwargs = [output, label], {}
         if isinstance(label, tuple) and not label and len(self._needed) < 2:
             args = [output]  # a batch without labels
@@ -65,12 +86,23 @@ class Caller:
             kwargs["sample_weight"] = sample_weight
         try:
             result = self._function(*args, **kwargs)
-        except (ValueError, TypeError, RuntimeError) as error:
+        except (ValueError, TypeError, RuntimeError, IndexError) as error:
+            if isinstance(error, DataError):  # from one of several losses
+                raise
             raise DataError(
                 f"the loss failed on an output of {describe(output)} and a label of "
                 f"{describe(label)}. Check that the label has the shape, type and range that "
-                f"the loss expects. The loss said: {error}"
+                f"the loss expects{_hint(output, label, error)}. The loss said: {error}"
             ) from error
         # As under `paddle.Model`. A tuple may be a total and its parts, so it is not added up.
         is_several = type(result) is list and result and all(map(is_scalar, result))
         return reduce(add, result) if is_several else result
+
+
+def _hint(output: Any, label: Any, error: Exception) -> str:
+    if "ignore_index" in str(error):
+        return ". If a label marks what to leave out, pass it to the loss as ignore_index="
+    shapes = [getattr(each, "shape", ()) for each in (output, label)]
+    if len(shapes[0]) > 2 and class_axis(*shapes) == 1:
+        return ". The classes are on axis 1, so a cross-entropy needs axis=1"
+    return ""

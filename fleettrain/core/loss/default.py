@@ -10,7 +10,7 @@ from fleettrain.core.loss.sample_weight import SampleWeight, nonzero
 from fleettrain.core.loss.step_output import StepOutput, describe
 from fleettrain.errors import ConfigError, DataError
 
-_INTEGERS = (paddle.int64, paddle.int32, paddle.int16, paddle.int8, paddle.uint8, paddle.bool)
+INTEGERS = (paddle.int64, paddle.int32, paddle.int16, paddle.int8, paddle.uint8, paddle.bool)
 PADDING = -100  # the label that Paddle's cross-entropy skips
 
 
@@ -62,10 +62,15 @@ class CrossEntropy:
 def _check(output: Any, label: Any) -> int:
     """Refuse labels that do not fit the output, and return the axis of the classes."""
     tensors = isinstance(output, paddle.Tensor) and isinstance(label, paddle.Tensor)
+    if isinstance(label, np.ndarray) and label.dtype.kind in "OSU":
+        raise DataError(
+            "the labels are text, and the loss needs class numbers. Number them, as with "
+            "classes, y = numpy.unique(y, return_inverse=True)"
+        )
     axis = class_axis(output.shape, label.shape) if tensors else None
     if (
         not tensors
-        or label.dtype not in _INTEGERS
+        or label.dtype not in INTEGERS
         or output.ndim < 2
         or output.shape[axis or -1] < 2
     ):
@@ -77,8 +82,7 @@ def _check(output: Any, label: Any) -> int:
     if axis is None:
         raise DataError(
             f"an output of shape {list(output.shape)} needs labels of shape "
-            f"{list(output.shape[:-1])}, not {list(label.shape)}. Give class numbers rather than "
-            "one-hot rows, or pass loss="
+            f"{list(output.shape[:-1])}, not {list(label.shape)}. {_remedy(output, label)}"
         )
     classes, values = output.shape[axis], label.numpy()
     wrong = values[((values < 0) | (values >= classes)) & (values != PADDING)]
@@ -86,5 +90,18 @@ def _check(output: Any, label: Any) -> int:
         raise DataError(
             f"the label {wrong[0]} is outside the model's {classes} classes. Number the labels "
             f"from 0 to {classes - 1}, or give the model more output columns (num_classes=)"
+            + (
+                ". If it marks what to leave out, pass "
+                f"loss=paddle.nn.CrossEntropyLoss(ignore_index={wrong[0]}, axis={axis})"
+            )
+            * (wrong[0] in (-1, 255))
         )
     return axis
+
+
+def _remedy(output: Any, label: Any) -> str:
+    if output.ndim == 3 and label.ndim == 1:
+        return "Give a label for each token, as Texts(words=True) does, or an output for each row"
+    if output.ndim == label.ndim == 2 and output.shape != label.shape:
+        return "For a label on each token, the model needs such outputs, as Bert(task='tag') has"
+    return "Give class numbers rather than one-hot rows, or pass loss="

@@ -1,7 +1,7 @@
 """The loss of a micro-batch, with the weight that makes several of them one big batch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -19,6 +19,7 @@ from fleettrain.core.loss.scores import Scores, ScoreTrace
 from fleettrain.core.loss.step_output import StepOutput, read_result
 from fleettrain.core.loss.terms import Term, Terms, as_count, total
 from fleettrain.core.loss.trace import LossTrace, cannot_weigh
+from fleettrain.core.loss.uneven import evened_out
 from fleettrain.errors import ConfigError
 from fleettrain.utils import tree
 from fleettrain.utils.log import say
@@ -39,6 +40,8 @@ class Loss:
     summed = False
     #: Whether a step has several micro-batches, by accumulation or on several ranks.
     split = False
+    #: Whether some of those follow each other on one rank.
+    accumulates = False
     #: Whether the metrics pass over a micro-batch that has no output, as they get theirs elsewhere.
     optional_output = False
     #: Whether the step may return None, to sit a batch out.
@@ -90,7 +93,7 @@ class Loss:
         if layout in self._weights:
             return StepOutput(call(), output, label, self._weights[layout])
         trace = self._trace((output, label))
-        outcome = self._watch(call, [trace], (output, label, sample_weight))
+        outcome = self._watch(call, trace, [], (output, label, sample_weight))
         return self._weigh(outcome, trace, self._call.takes_weights, layout)
 
     def of_step(
@@ -113,13 +116,15 @@ class Loss:
             return outcome if stated else outcome._replace(weight=self._weights[layout])
         trace = self._trace(batch)
         uses: list[bool] = []
-        observers: list[Observer] = [trace]
+        observers: list[Observer] = []
         if sample_weight is not None:
             batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch
             observers.append(
                 lambda _, __, args, *___: uses.extend(a is sample_weight for a in args)
             )
-        outcome = self._watch(partial(step, batch), observers, (None, None, sample_weight))
+        outcome = self._watch(partial(step, batch), trace, observers, (None, None, sample_weight))
+        if compiled:  # whose scalars count as its loss does, so that these must too
+            outcome = outcome._replace(counts={})
         weighed = any(uses) or getattr(batch, "asked", False)
         outcome = self._weigh(outcome, trace, weighed, layout)
         if compiled and layout not in self._weights and not self._noted and _trains():
@@ -135,10 +140,10 @@ class Loss:
         return LossTrace(_rows(batch), self.summed if self.summed or self._is_mean else None)
 
     def _watch(
-        self, call: Callable[[], Any], observers: list[Observer], fields: tuple[Any, Any, Any]
+        self, call: Callable[[], Any], trace: LossTrace, others: list[Observer], fields: Any
     ) -> StepOutput:
         scores = ScoreTrace() if self._scores is None and paddle.in_dynamic_mode() else None
-        observers = [*observers, scores] if scores else observers
+        observers = [trace, *others, scores] if scores else [trace, *others]
 
         def tell_all(*operation: Any) -> None:
             for observer in observers:
@@ -150,6 +155,8 @@ class Loss:
         if scores and outcome.output is not None:
             found = [scores.of(leaf) for leaf in tree.leaves(outcome.output)]
             self._scores = found
+        if outcome.scalars and outcome.sample_weight is None and paddle.in_dynamic_mode():
+            return outcome._replace(counts=_own_counts(trace, outcome.scalars, result))
         return outcome
 
     def _read(self, result: Any, fields: tuple[Any, Any, Any]) -> StepOutput:
@@ -167,6 +174,7 @@ class Loss:
         if outcome.sample_weight is not None and not weighed:
             weights = SampleWeight(outcome.sample_weight, trace.selected)
         if scope := gathered():
+            outcome = outcome._replace(counts={})  # they may be those of all ranks
             return across_ranks(scope, outcome, trace.terms(outcome.loss), weights)
         if outcome.weight is None or weights:
             if (terms := trace.terms(outcome.loss)) is not None:
@@ -204,8 +212,6 @@ class Loss:
         counts = [as_count(term.count(weights)) for term in means]
         weight = counts[0]
         if len(means) > 1:
-            if self.split:
-                self._compare([term.count(None) for term in means] if weights else counts, rows)
             # The sum is zero only if no mean has anything to learn from.
             of_rows = [
                 c for c in counts if isinstance(c, TENSORS) or trace.selected or not c % rows
@@ -213,6 +219,14 @@ class Loss:
             weight = reduce(add, of_rows or counts)
             if not _trains():
                 outcome = outcome._replace(parts=_parts(terms, means, counts, weights, rows))
+            if self.split:
+                plain = [term.count(None) for term in means] if weights else counts
+                by_data = trace.selected or any(isinstance(count, TENSORS) for count in plain)
+                if by_data and not self.accumulates and paddle.in_dynamic_mode() and _trains():
+                    evened = evened_out(outcome._replace(weight=weight), terms, counts, weights)
+                    if evened is not None:
+                        return evened
+                self._compare(plain, rows)
         is_rows = not isinstance(weight, TENSORS) and weight == rows
         return outcome if is_rows else outcome._replace(weight=weight)
 
@@ -232,21 +246,36 @@ class Loss:
                     masked and not close(min(numbers), max(numbers))
                 )
         if self._uneven:  # a static graph goes by its rehearsal
-            self._refuse_to_split("adds up means over different things, such as tokens and rows")
+            self._refuse_to_split(
+                "adds up means over different things, such as tokens and rows. That is exact only "
+                "without accumulate=, in uncompiled synchronous training, and if each rank "
+                "computes every mean, also one over nothing"
+            )
 
     def _refuse_to_split(self, reason: str) -> None:
         if self.split and _trains():
             name = self.step or f"the loss {self.describe()}"
             raise ConfigError(
-                f"the result of {name} {reason}, so the micro-batches of a step, from accumulate= "
+                f"the result of {name} {reason}. So the micro-batches of a step, from accumulate= "
                 "or several ranks, cannot be combined into one big batch. Return "
                 "{'loss': loss, 'weight': count}, where count is what the loss is a mean over. To "
-                "average the losses of the micro-batches by their rows, give the number of rows"
+                "average the losses of the micro-batches by their rows, give the number of rows. "
+                "Or compute the loss from the rows of all ranks, with fleettrain.all_gather"
             )
 
 
 def _trains() -> bool:
     return paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
+
+
+def _own_counts(trace: LossTrace, names: Iterable[str], result: Any) -> dict[str, Any]:
+    """What each scalar is a mean over, if it is one mean."""
+    found = {}
+    for name in names:
+        terms = trace.terms(result[name]) if isinstance(result[name], TENSORS) else None
+        if terms and [term.kind for term in terms] == ["mean"]:
+            found[name] = as_count(terms[0].count(None))
+    return found
 
 
 def _parts(

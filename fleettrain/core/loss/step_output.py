@@ -23,6 +23,7 @@ class StepOutput(NamedTuple):
     sample_weight: Any = None
     parts: Any = None  # in evaluation, (value, weight) of each mean in a loss that has several
     scalars: dict[str, Any] = {}  # further single values, to be averaged like the loss
+    counts: dict[str, Any] = {}  # for those that are a mean of their own, what that is over
 
 
 def describe(value: Any) -> str:

@@ -15,9 +15,12 @@ Lazy = Callable[[SampleWeight | None], Any]
 
 
 class Term(NamedTuple):
-    """One summand. A constant does not depend on the batch, as a penalty on weights does not."""
+    """One summand. A constant does not depend on the batch, as a penalty on weights does not.
 
-    kind: Literal["mean", "sum", "constant"]
+    Only a loss that calls `all_gather` has "other" terms, which must be the same on every rank.
+    """
+
+    kind: Literal["mean", "sum", "constant", "other"]
     value: Lazy
     count: Lazy = lambda _: None  # what a mean is over
     shape: tuple[int, ...] = ()  # of the values that were reduced

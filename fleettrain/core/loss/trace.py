@@ -169,6 +169,7 @@ class LossTrace:
             return None
         axes = [int(each) % len(shape) for each in _listed(axis)] if axis is not None else []
         has_rows = own is not _MEMBERS and (self.selected or shape[0] % self.rows == 0)
+        has_rows |= own is not _MEMBERS and bool(gathered())  # all ranks' rows are of any number
         if axes and (_size(result) != 1 or shape[0] == 1) and not (has_rows and 0 in axes):
             return own if isinstance(own, _Divided) else None  # each row is still on its own
         if _size(values) == 1 and self.rows > 1 and not self.selected:
@@ -229,7 +230,14 @@ class LossTrace:
             count = self._count(right, theirs) if kind == "divide" and not pooled[0] else None
             return count and _Divided(count(None))
         if _OTHER in (own, theirs):
-            return _OTHER
+            is_sum = kind in ("add", "subtract") and all(pooled) and own is not theirs
+            if not (is_sum and gathered()):
+                return _OTHER
+            # Such as cross-entropy over this rank's rows, plus Dice over those of all ranks.
+            own, theirs = (
+                (Term("other", _unweighable(value)),) if known is _OTHER else known
+                for value, known in ((left, own), (right, theirs))
+            )
         if kind in ("add", "subtract"):
             if kind == "add" and any(isinstance(v, Real) and v == 0 for v in (left, right)):
                 return own or theirs  # where Python's `sum` starts
