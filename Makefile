@@ -25,7 +25,8 @@ docs: $(VENV)/.docs
 
 # One worker more than there are cores, as many tests wait for other processes.
 pytest: $(VENV)/.dev
-	$(BIN)/pytest -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile --max-worker-restart 0
+	$(BIN)/pytest -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
+		--max-worker-restart 0
 
 # The same tests on the GPU wheel of Paddle 2.6.2 (x86-64), which without a GPU runs on the CPU.
 test-2.6:

@@ -37,7 +37,7 @@ def extra_seconds(epochs):
     return seconds[1] - seconds[0]
 
 
-def memory(folder, width=1024, layers=48):
+def memory(folder, width=1024, layers=32):
     with tempfile.TemporaryDirectory() as warm_up:  # for imports and first allocations
         fit(paddle.nn.Linear(8, 2), 8, 1, [Checkpoint(warm_up)])
     resumes = Path(folder).exists()

@@ -32,6 +32,13 @@ def pytest_runtest_call(item):
     seed_by(item.nodeid)
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start jobs take longest, so they go first, and no core idles at the end."""
+    items.sort(
+        key=lambda item: (item.path.name != "test_soak.py", not hasattr(item.module, "jobs"))
+    )
+
+
 @pytest.fixture(autouse=True)
 def paddle_is_left_as_it_was():
     """Whatever a test does, errors included, the process must still be able to train."""

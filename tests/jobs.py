@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleettrain.utils import tree
+from tests.fork_server import Forked, read_at_start
 
 ROOT = Path(__file__).parent.parent
 
@@ -59,7 +60,7 @@ def rank_variables(world_size):
 
 @dataclass
 class Process:
-    popen: subprocess.Popen
+    popen: subprocess.Popen | Forked
     log: Path
 
     @property
@@ -71,6 +72,22 @@ class Process:
         return self.popen.poll()
 
 
+def _start(arguments, extra, cwd, log, index):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    with log.open("w") as file:
+        if arguments[:2] == ["-m", "tests.jobs"] and not read_at_start(extra):
+            return Forked(arguments[1], arguments[2:], env, cwd, log, index)
+        return subprocess.Popen(
+            [sys.executable, *arguments],
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
 @contextmanager
 def started(arguments, variables=({},), cwd=None):
     """Start `python *arguments` once for each set of variables, and end whatever is left after."""
@@ -79,16 +96,7 @@ def started(arguments, variables=({},), cwd=None):
         try:
             for index, extra in enumerate(variables):
                 log = Path(folder, f"{index}.log")
-                with log.open("w") as file:
-                    popen = subprocess.Popen(
-                        [sys.executable, *map(str, arguments)],
-                        env={**os.environ, "PYTHONPATH": str(ROOT), **extra},
-                        cwd=cwd or folder,
-                        stdin=subprocess.DEVNULL,
-                        stdout=file,
-                        stderr=subprocess.STDOUT,
-                        start_new_session=True,
-                    )
+                popen = _start(list(map(str, arguments)), extra, cwd or folder, log, index)
                 processes.append(Process(popen, log))
             yield list(processes)  # a copy, so that a test cannot drop one from the clean-up
         finally:
