@@ -11,7 +11,8 @@ from fleettrain.distributed.liveness import TICK, Silence, Watchdog, peer_timeou
 from fleettrain.errors import PeerError
 from fleettrain.utils.log import say
 
-_NOTICE = 20  # seconds of silence until a rank is named, as gloo may abort this process after 30
+_NOTICE = 20  # seconds of silence until a rank is named, as gloo gives up after 30
+_ALARMS = "fleettrain/alarms"
 _FAILED, _FINISHED = 1 << 40, 1 << 41  # added to a rank's count when it exits
 
 
@@ -21,13 +22,22 @@ def failing() -> bool:
 
 
 class Heartbeat:
-    """Counts up in the job's store, and reads the others' counts while this rank waits for them."""
+    """Counts up in the job's store, and finds out which rank is lost while this one waits.
+
+    Each rank reads only the next one's count, and raises an alarm if that stands still. So a
+    healthy job makes three requests a tick and rank at most. After an alarm, a rank that waits
+    reads every count until it has seen it move.
+    """
 
     def __init__(self, store: Counters, rank: int, size: int) -> None:
         self.failure: str | None = None
         self.finished = False  # whether the lost rank has ended without an exception
         self._store, self._rank, self._size = store, rank, size
         self._limit, self._silence = peer_timeout(), Silence[int]()
+        self._grace = min(self._limit / 8, 5)  # the silence before an alarm
+        self._next, self._reported = Silence[int](), False
+        self._alarms = 0
+        self._suspects: dict[int, int | None] = {}  # with the count that each was last seen at
         self._named: int | None = None
         self._depth = 0
         self._waited = 0  # ticks in the present wait
@@ -60,20 +70,46 @@ class Heartbeat:
     def _beat(self) -> None:
         with suppress(PeerError):  # the store is gone, which shows as silence
             while not self._closed.wait(TICK):
-                self._count(self._rank, 1)
-                for rank in range(self._size):
-                    count = self._count(rank) if self._waited > 1 else None
-                    self._silence.heard(rank, count)
-                    if count and count >= _FAILED and not self.failure:
-                        self.finished = count >= _FINISHED
-                        self.failure = f"rank {rank} has ended, and this rank still needs it"
+                self._silence.heard(self._rank, self._count(self._rank, 1))
+                self._watch_next()
+                if self._waited > 1:
+                    self._watch_suspects()
+                else:
+                    for rank in self._suspects:
+                        self._silence.forget(rank)
             self._count(self._rank, _FAILED if failing() else _FINISHED)
+            self._store.add(_ALARMS, 1)
+
+    def _watch_next(self) -> None:
+        rank = (self._rank + 1) % self._size
+        self._next.heard(rank, self._count(rank))
+        silent = bool(self._next.longer_than(self._grace))
+        if silent and not self._reported:
+            self._store.add(_ALARMS, 1)
+        self._reported = silent
+
+    def _watch_suspects(self) -> None:
+        if (alarms := self._store.add(_ALARMS, 0)) != self._alarms:
+            others = [rank for rank in range(self._size) if rank != self._rank]
+            self._alarms, self._suspects = alarms, dict.fromkeys(others)
+        for rank, before in list(self._suspects.items()):
+            count = self._suspects[rank] = self._count(rank)
+            self._silence.heard(rank, count)
+            if count >= _FAILED and not self.failure:
+                self.finished = count >= _FINISHED
+                self.failure = f"rank {rank} has ended, and this rank still needs it"
+            elif before not in (None, count):
+                del self._suspects[rank]
+                self._silence.forget(rank)
 
     def _silent(self, seconds: float) -> int | None:
-        if not (silent := self._silence.longer_than(seconds)) or not self._waited:
+        silent = self._silence.longer_than(seconds - self._grace)
+        if not silent or not self._waited:
             return None
         # If this rank cannot even hear itself, it has lost the store, which rank 0 holds.
-        return 0 if self._rank in self._silence.longer_than(seconds / 2) else silent[0]
+        if self._rank in self._silence.longer_than(seconds / 2):
+            return 0 if self._silence.longer_than(seconds) else None
+        return silent[0]
 
     def _judge(self) -> str | None:
         """Why the present wait cannot end, if so."""
