@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.store import open_store
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, PeerError
 
 _BACKENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 
@@ -63,6 +63,27 @@ def start_store(rank: int, master: tuple[str, int]) -> bool:
     return True
 
 
+class HostCollectives:
+    """gloo's collectives, in place. Unlike the public ones, they work in any thread and mode."""
+
+    def __init__(self, process_group: Any) -> None:
+        self._group = process_group
+
+    def all_reduce(self, tensor: paddle.Tensor) -> None:
+        """Add up `tensor` over the ranks."""
+        self._run(self._group.all_reduce, tensor, paddle.base.core.ReduceOp.SUM)
+
+    def broadcast(self, tensor: paddle.Tensor, source: int) -> None:
+        """Take the values of the rank `source`."""
+        self._run(self._group.broadcast, tensor, source)
+
+    def _run(self, collective: Any, *arguments: Any) -> None:
+        try:
+            collective(*arguments, True)
+        except (RuntimeError, OSError) as error:
+            raise PeerError(f"another rank has ended, or a link is down: {error}") from error
+
+
 def start_collectives(
     rank: int,
     endpoints: Sequence[str],
@@ -70,7 +91,7 @@ def start_collectives(
     device: str,
     interface: str | None,
     one_host: bool,
-) -> Any:
+) -> HostCollectives:
     """Join Paddle's default group on `device`, and return the group that runs on the host.
 
     Paddle reads the job from its own variables alone, and without `PADDLE_DISTRI_BACKEND` it does
@@ -103,6 +124,7 @@ def start_collectives(
             )
         # A process can have only one gloo group: a second one reads the first one's addresses.
         on_gloo = paddle.distributed.get_backend().lower() == "gloo"
-        host_group = None if on_gloo else paddle.distributed.new_group(backend="gloo")
+        dist = paddle.distributed
+        host_group = dist.get_group() if on_gloo else dist.new_group(backend="gloo")
     paddle.set_device(device)  # a gloo start moves the process to the CPU
-    return host_group
+    return HostCollectives(host_group.process_group)

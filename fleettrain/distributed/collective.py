@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle.distributed as dist
 
 from fleettrain.compat.distributed import start_collectives
-from fleettrain.compat.store import Counters
+from fleettrain.compat.store import Alerts, Counters
 from fleettrain.compat.tensors import wrap
+from fleettrain.distributed.appointment import Appointment
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.heartbeat import Heartbeat
 from fleettrain.distributed.joining import await_ranks, every_rank, resolve
-from fleettrain.distributed.meetings import Meetings
+from fleettrain.distributed.meetings import STALLED, Meetings
 from fleettrain.distributed.messages import Message, deliver
 from fleettrain.distributed.network import interfaces, own_address
 from fleettrain.distributed.role import Role
@@ -38,7 +38,8 @@ class CollectiveGroup(Group):
             self.rank, endpoints, master, device, interfaces().get(own), self.one_host
         )
         self._heartbeat = Heartbeat(Counters(master), self.rank, self.size)
-        self._meetings = Meetings(store, self._heartbeat, self.size)
+        self._meetings = Meetings(store, Alerts(master, STALLED / 2), self._heartbeat, self.size)
+        self._appointment = Appointment(self.size, self._gloo.all_reduce)
         self._inside = ""  # the calls that are under way, as in " in evaluate() in fit()"
         # Once `with_rows` is in use, each meeting starts with a roll call for it. Until then, an
         # idle rank learns of it as of any mismatch, which is slow, but costs other scripts nothing.
@@ -61,6 +62,8 @@ class CollectiveGroup(Group):
             yield
         finally:
             self._inside = outside
+            with self.watched():
+                self._appointment.cancel()
 
     def watched(self) -> AbstractContextManager[None]:
         return self._heartbeat.waiting()
@@ -82,18 +85,29 @@ class CollectiveGroup(Group):
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._sum(f"is at a sum of {len(values)} values{self._inside}", values)
 
+    def expect_sum(self, length: int) -> None:
+        self._appointment.make(length)
+
+    def expected_sum(self, values: Sequence[float]) -> list[float]:
+        purpose = f"is at the step's sum of {len(values)} values{self._inside}"
+        with self.watched():
+            return self._appointment.sum(values, partial(self._sum, purpose))
+
     def gather(self, value: Any) -> list[Any]:
         return self._gather(f"is at a gather{self._inside}", value)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         purpose = f"is at a broadcast from rank {source}{self._inside}"
         own = Message(value) if self.rank == source else None
-        heads, spread = self._heads(purpose, own), partial(self._run, dist.broadcast, src=source)
+        heads, spread = (
+            self._heads(purpose, own),
+            partial(self._run, self._gloo.broadcast, source=source),
+        )
         found = deliver(own, self.rank, heads, spread, keep=own is None)
         return value if own else found[0]
 
     def with_rows(self, task: RowExchange, rows: int, value: Any) -> tuple[list[int], Any]:
-        while self._meetings.meet(_ROLL_CALL, 1) is None:
+        while self._arrive(_ROLL_CALL, 1) is None:
             self._compare(_ROLL_CALL)
         self._calls_roll = True
         with patched(self, "_exchanging", True):
@@ -102,12 +116,17 @@ class CollectiveGroup(Group):
     def note_rows(self, busy: bool) -> None:
         self._busy, self._finished = busy, self._finished + (not busy)
 
+    def _arrive(self, purpose: str, number: int) -> int | None:
+        with self.watched():
+            self._appointment.excuse()
+            return self._meetings.meet(purpose, number)
+
     def _meet(self, purpose: str, number: int = 0) -> int:
         while True:
-            while self._calls_roll and not self._exchanging and self._meetings.meet(_ROLL_CALL, 0):
+            while self._calls_roll and not self._exchanging and self._arrive(_ROLL_CALL, 0):
                 with patched(self, "_exchanging", True):
                     exchange(self, None, begun=self._finished + self._busy)
-            if (total := self._meetings.meet(purpose, number)) is not None:
+            if (total := self._arrive(purpose, number)) is not None:
                 if not self._exchanging:
                     self._finished = 0
                 return total
@@ -124,15 +143,12 @@ class CollectiveGroup(Group):
     def _run(self, collective: Callable[..., object], array: np.ndarray, **options: int) -> None:
         """Carry out a collective in the memory of `array`. All ranks must be about to call it."""
         with self.watched():
-            try:
-                collective(wrap(array), group=self._gloo, **options)
-            except (RuntimeError, OSError) as error:
-                raise PeerError(f"another rank has ended, or a link is down: {error}") from error
+            collective(wrap(array), **options)
 
     def _sum(self, purpose: str, values: Sequence[float]) -> list[float]:
         totals = np.array(values, np.float64)
         self._meet(purpose)
-        self._run(dist.all_reduce, totals)
+        self._run(self._gloo.all_reduce, totals)
         return totals.tolist()
 
     def _heads(self, purpose: str, own: Message | None) -> list[int]:
@@ -141,7 +157,7 @@ class CollectiveGroup(Group):
 
     def _gather(self, purpose: str, value: Any) -> list[Any]:
         # A sum, with zeros in the others' places: all_gather would pad all to the longest.
-        own, spread = Message(value), partial(self._run, dist.all_reduce)
+        own, spread = Message(value), partial(self._run, self._gloo.all_reduce)
         return deliver(own, self.rank, self._heads(purpose, own), spread)
 
 

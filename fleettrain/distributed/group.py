@@ -24,10 +24,17 @@ class Group:
     def count(self, number: int, *flags: bool) -> list[int]:
         """A quicker `sum`, for a whole number and some flags.
 
-        The number's total times `(size + 1) ** (len(flags) + 1)` must stay below 2**63.
+        The number's total times `(size + 1) ** (len(flags) + 1)` must stay below 2**56.
         This must not be a job's last call: worker 0 may exit before another has its answer.
         """
         return [number, *map(int, flags)]
+
+    def expect_sum(self, length: int) -> None:
+        """Straight after a call of the group: an `expected_sum` is likely to be the next one."""
+
+    def expected_sum(self, values: Sequence[float]) -> list[float]:
+        """`sum`, which needs no meeting if it was expected and every worker comes promptly."""
+        return self.sum(values)
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's value, in rank order."""

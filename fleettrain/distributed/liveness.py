@@ -14,11 +14,11 @@ from fleettrain.utils.log import say
 
 Peer = TypeVar("Peer", bound=Hashable)
 
-TICK = 0.5  # seconds
+TICK, PEER_TIMEOUT = 0.5, 40  # seconds
 _LONGEST_GAP = 3  # seconds; a longer gap between two looks is a pause of this process
 
 
-def peer_timeout(default: float = 40) -> float:
+def peer_timeout(default: float = PEER_TIMEOUT) -> float:
     """Seconds of silence after which a peer counts as dead."""
     return float(os.environ.get("FLEETTRAIN_PEER_TIMEOUT", default))
 

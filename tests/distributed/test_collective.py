@@ -2,18 +2,25 @@
 
 import random
 import signal
+import threading
 import time
 import tracemalloc
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import pytest
 
-from fleettrain.distributed import messages
+from fleettrain import Callback, Trainer
+from fleettrain.compat.store import Alerts, Counters
+from fleettrain.distributed import appointment, meetings, messages
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.environment import detect_role
+from fleettrain.errors import ConfigError
+from fleettrain.strategies.eager import all_reduce
 from fleettrain.utils import tree
 from fleettrain.utils.patching import patched
-from tests import jobs
+from tests import jobs, plain
+from tests.launch.commands import until
 
 ROUNDS, PARCELS = 300, 20
 
@@ -61,8 +68,79 @@ def send_parcels():
     return gathered, sent, peak, [np.array_equal(each, np.arange(2**21)) for each in large]
 
 
+@contextmanager
+def noted(owner, *names):
+    """Lists the calls of some methods in the main thread, which leaves out the heartbeat."""
+    calls = []
+
+    def noting(name, method):
+        def call(*arguments):
+            calls.extend([name] * (threading.current_thread() is threading.main_thread()))
+            return method(*arguments)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(patched(owner, name, noting(name, getattr(owner, name))))
+        yield calls
+
+
+def requests_of_a_meeting(seconds):
+    group = join(detect_role(), "cpu")
+    with noted(Counters, "add") as added, noted(Alerts, "subscribe") as subscribed:
+        time.sleep(seconds * (group.rank == 1))
+        group.count(1)
+    return len(added + subscribed)
+
+
+def meetings_of_each_step(overlap=False, trouble=lambda state: None):
+    """Of eight steps, each with the boundary before it. Also the weights."""
+    model, counts = plain.Branches(), []
+
+    class Count(Callback):
+        def around_backward(self, state):
+            trouble(state)
+            return nullcontext()
+
+        def on_step_end(self, state):
+            counts.append(len(calls))
+            calls.clear()
+
+    with (
+        noted(meetings.Meetings, "meet") as calls,
+        patched(all_reduce, "can_overlap", lambda device: overlap),
+        patched(appointment, "_PROMPT", 60),  # however busy the machine is
+    ):
+        trainer = Trainer(model, plain.momentum(model), callbacks=[Count()], progress=False)
+        trainer.fit(plain.classes(48), global_batch_size=6, shuffle=False)
+    return counts, plain.weights(model)
+
+
+def be_late(state):
+    """Until the thread has excused this rank."""
+    if state.step == 3 and state.rank == 1:
+        with patched(appointment, "_PATIENCE", 0):
+            until(lambda: state.group._appointment._open is None)
+
+
+def call_alone(state):
+    if state.step == 3 and state.rank == 1:
+        state.group.barrier()
+
+
 def scenarios():
-    return {"counts": count_unevenly(), "parcels": send_parcels()}
+    found = {"counts": count_unevenly(), "parcels": send_parcels()}
+    found["requests"] = [requests_of_a_meeting(seconds) for seconds in (0.05, 2)]
+    with patched(meetings, "_SPARE", 0), patched(meetings, "_PER_SECOND", 0):
+        found["thrifty counts"] = count_unevenly()
+        found["thrifty requests"] = requests_of_a_meeting(1)
+    with pytest.raises(ConfigError, match=r"step's sum .* while rank 1 is at a barrier in fit"):
+        meetings_of_each_step(trouble=call_alone)
+    found["late"] = meetings_of_each_step(trouble=be_late)
+    with patched(appointment, "_PATIENCE", 25):
+        found["plain"], found["overlapped"] = map(meetings_of_each_step, (False, True))
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -83,15 +161,38 @@ def test_a_broadcast_needs_a_few_pieces_of_memory_beside_its_result(ranks):
         assert equal == [True, True] and peak < 4 * messages.PIECE
 
 
+def test_a_meeting_takes_a_few_requests_however_long_the_wait(ranks):
+    for found in ranks:
+        assert max(found["requests"]) <= 9 and found["thrifty requests"] <= 18
+
+
+@pytest.mark.parametrize("name", ["plain", "overlapped"])
+def test_a_step_holds_one_meeting(ranks, name):
+    assert [found[name][0][1:] for found in ranks] == [[1] * 7] * 3
+
+
+def test_the_ranks_meet_for_one_that_is_late_in_its_backward_pass(ranks):
+    assert [found["late"][0][3] for found in ranks] == [2] * 3
+
+
+@pytest.mark.parametrize("name", ["plain", "overlapped", "late"])
+def test_the_weights_are_those_of_the_plain_loop_however_the_ranks_meet(ranks, name):
+    model = plain.Branches()
+    expected = plain.loop(model, plain.momentum(model), plain.classes(48), 6)
+    for found in ranks:
+        plain.assert_close(found[name][1], expected)
+
+
 def test_an_array_of_objects_is_not_sent():
     with pytest.raises(TypeError, match="object array at 'tree/names'"):
         messages.Message({"names": np.array(["a", None])})
 
 
-def test_every_rank_gets_the_sums_of_its_own_round_despite_signals(ranks):
+@pytest.mark.parametrize("name", ["counts", "thrifty counts"])
+def test_every_rank_gets_the_sums_of_its_own_round_despite_signals(ranks, name):
     rounds = zip(*map(questions, range(3)), strict=True)
     expected = [list(map(sum, zip(*asked, strict=True))) for asked in rounds]
-    assert [found["counts"] for found in ranks] == [expected] * 3
+    assert [found[name] for found in ranks] == [expected] * 3
 
 
 def join_only():

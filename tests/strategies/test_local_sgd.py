@@ -43,6 +43,12 @@ class Overflow(Callback):
             state.skip_update()
 
 
+class Poison(Callback):
+    def on_gradients(self, state):
+        if state.step == 2 and state.rank == 1:
+            state.gradients()[0].scale_(np.nan)
+
+
 def local(*callbacks, optimizer="adam", steps=EVERY):
     return o.trainer_for(optimizer, callbacks=callbacks, local_sgd_steps=steps)
 
@@ -72,6 +78,8 @@ def three_ranks(folder):
     x[13] = np.nan  # the last rank's, in the second step
     with pytest.raises(NonFiniteError, match="at step 2"):
         o.fit(local(), data=(x, o.Y))
+    with pytest.raises(NonFiniteError, match="gradients are not finite at step 3"):
+        o.fit(local(Poison()))
     with pytest.raises(ConfigError, match="geo"):
         Trainer(DeepFM(), strategy=DataParallel(local_sgd_steps=2))
     return results

@@ -12,6 +12,8 @@ from sklearn.metrics import precision_score, roc_auc_score
 
 from fleettrain import Callback, Trainer
 from fleettrain.errors import DataError, NonFiniteError
+from fleettrain.strategies.eager import all_reduce
+from fleettrain.utils.patching import patched
 from tests import jobs, plain
 
 DATA = plain.classes()
@@ -48,6 +50,7 @@ CASES = {
     "own weight with accumulation": (plain.mlp, tuple, 4, {"loss": masked_loss, "accumulate": 2}),
     "compiled": (plain.mlp, tuple, 13, {"compile": True}),
 }
+OVERLAPPED = ["arrays", "branches", "own weight", "compiled"]
 
 
 class Precision(paddle.metric.Precision):
@@ -81,6 +84,14 @@ def scenarios(folder):
         trainer = Trainer(model, clipped(model), **options)
         trainer.fit(kind(DATA), epochs=2, global_batch_size=rows, shuffle=False)
         results[name] = plain.weights(model)
+
+    with patched(all_reduce, "can_overlap", lambda device: True):  # gloo stands in for NCCL
+        for name in OVERLAPPED:
+            build, kind, rows, options = CASES[name]
+            model = build()
+            trainer = Trainer(model, clipped(model), **options)
+            trainer.fit(kind(DATA), epochs=2, global_batch_size=rows, shuffle=False)
+            results[f"{name}, overlapped"] = plain.weights(model)
 
     model = plain.mlp(outputs=2)
     if trainer.rank:  # ranks need not start from the same weights
@@ -127,9 +138,9 @@ def ranks(request, saved):
     return jobs.call(scenarios, request.param, saved)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *(f"{name}, overlapped" for name in OVERLAPPED)])
 def test_every_rank_has_the_weights_of_the_plain_loop(ranks, name):
-    build, _, rows, options = CASES[name]
+    build, _, rows, options = CASES[name.partition(",")[0]]
     model = build()
     loss = (lambda *pair: masked_loss(*pair)["loss"]) if "loss" in options else F.cross_entropy
     rows *= options.get("accumulate", 1)

@@ -1,13 +1,12 @@
-"""Data-parallel training on `paddle.DataParallel`."""
+"""Data-parallel training on Paddle's reducer and collectives."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import paddle
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
-from fleettrain.compat.reducer import reducer_for
+from fleettrain.compat.reducer import Reducer, reducer_for
 from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.core.gathering import gathered
 from fleettrain.strategies.eager.exchange import Exchange
@@ -16,12 +15,16 @@ from fleettrain.strategies.eager.update import Update
 from fleettrain.strategies.engine import Context, Totals
 
 
+def can_overlap(device: str) -> bool:
+    """gloo would hold up the backward pass, and abort it if another rank were 30 s behind."""
+    return device != "cpu"
+
+
 class AllReduce(Exchange):
     """Averages the gradients of all ranks in every step.
 
-    A step of one micro-batch on every rank exchanges them during the backward pass. Any other step
-    runs under `no_sync` and exchanges them afterwards, because Paddle's reducer needs a backward
-    pass on every rank, and overlooks a parameter that only an earlier micro-batch used.
+    On a device, a step of one micro-batch on every rank exchanges them during the backward pass.
+    Any other step does so afterwards, once the ranks know which parameters any of them has used.
     """
 
     adds_gradients = True
@@ -41,20 +44,23 @@ class AllReduce(Exchange):
         group, self.parameters = self.state.group, parameters
         self._trainable = [p for p in parameters if not p.stop_gradient]
         self._norms = SyncBatchNorm(self.context) if self._sync_batch_norm else None
-        group.barrier()
-        with group.watched():  # a model may be nothing but sparse tables
-            self._wrapper: Any = (
-                reducer_for(self._trainable, group.size) if self._trainable else None
-            )
+        self._reducer: Reducer | None = None
+        # BatchNorm's exchanges must not mix with the reducer's. A model may be nothing but tables.
+        plain = self.context.accumulate == 1 and self._trainable and not self._norms
+        if plain and can_overlap(self.state.device):
+            group.barrier()
+            with group.watched():
+                self._reducer = reducer_for(self._trainable, group.size)
+        self._sum_length = len(Totals()) + len(parameters)
+        self.first_sum = 1 if self._reducer else self._sum_length
         with self._norms.applied() if self._norms else nullcontext():
             yield
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
-        # BatchNorm's exchanges must not mix with the reducer's.
-        possible = self.context.accumulate == 1 and self._wrapper is not None and not self._norms
-        self._overlap = None if possible else False
-        with self.state.group.watched(), self._norms.step() if self._norms else nullcontext():
+        self._overlap = None if self._reducer else False
+        self._unused: list[paddle.Tensor] = []  # which the reducer has given zeros
+        with self._norms.step() if self._norms else nullcontext():
             yield
 
     def _vote(self, has_loss: bool) -> None:
@@ -64,17 +70,22 @@ class AllReduce(Exchange):
             same = len(self._trainable) == sum(not p.stop_gradient for p in self.parameters)
             has_loss = has_loss and not gathered()  # whose exchanges must not mix with it either
             ready = has_loss and same and not any(p.stop_gradient for p in self._trainable)
+            group = self.state.group
             with self.context.hooks.around("around_communication"):
-                self._overlap = self.state.group.count(ready)[0] == self.state.group.size
+                self._overlap = group.expected_sum([ready]) == [group.size]
+                group.expect_sum(self._sum_length)
 
     def backward(self, loss: paddle.Tensor) -> None:
         if self._norms:
             self._norms.begin_backward()
-        if self._wrapper is None:
-            return super().backward(loss)
         self._vote(has_loss=not loss.stop_gradient)
-        with nullcontext() if self._overlap else self._wrapper.no_sync():
-            return super().backward(self._wrapper(loss))
+        if not (self._overlap and self._reducer):
+            return super().backward(loss)
+        with (
+            self.context.hooks.around("around_backward"),
+            self._reducer.armed(self._trainable) as self._unused,
+        ):
+            loss.backward()
 
     @property
     def gradients_are_complete(self) -> bool:
@@ -85,13 +96,15 @@ class AllReduce(Exchange):
             self._norms.finish()
         self._vote(has_loss=False)
         with self.context.hooks.around("around_communication"):
-            parameters = [] if self._overlap else self.parameters
-            used = [gradient(p) is not None for p in parameters]
-            sums = self.state.group.sum([*totals, *used])
+            unused = set(map(id, self._unused))
+            used = [gradient(p) is not None and id(p) not in unused for p in self.parameters]
+            sums = self.state.group.expected_sum([*totals, *used])
             totals, users = Totals(*sums[: len(totals)]), sums[len(totals) :]
-            for parameter, here, anywhere in zip(parameters, used, users, strict=True):
-                if anywhere and not here:
+            for parameter, here, anywhere in zip(self.parameters, used, users, strict=True):
+                if not anywhere and id(parameter) in unused:
+                    parameter.clear_gradient(False)
+                elif anywhere and not (here or self._overlap):
                     zero_gradient(parameter)
-            if any(users):
-                fused_allreduce_gradients(parameters, None)
+            if any(users) and not self._overlap:
+                fused_allreduce_gradients(self.parameters, None)
         return totals

@@ -26,6 +26,8 @@ class Exchange:
     scale: float = 1
     #: A further factor on a loss that is a sum over this worker's rows.
     sum_scale: float = 1
+    #: How many values the first `Group.expected_sum` of a step has, if there is one.
+    first_sum = 0
 
     def __init__(self, context: Context) -> None:
         self.context, self.state = context, context.state
@@ -42,7 +44,10 @@ class Exchange:
 
     def agree(self, has_data: bool, rows: int, requests: set[str]) -> Agreement:
         """As `Engine.agree`."""
-        return Agreement.among(self.state.group, has_data, rows, requests)
+        agreed = Agreement.among(self.state.group, has_data, rows, requests)
+        if self.first_sum and agreed.has_data and not agreed.requests:
+            self.state.group.expect_sum(self.first_sum)
+        return agreed
 
     def begin_step(self, batches: list[Batch], rows: int) -> int:
         """Return how many of the step's `rows` go into this worker's gradients."""

@@ -27,6 +27,7 @@ class LocalSGD(Exchange):
     """
 
     apart = "in training under local SGD, whose ranks have different weights"
+    first_sum = len(Totals())
 
     def __init__(self, context: Context, steps: int) -> None:
         super().__init__(context)
@@ -71,7 +72,7 @@ class LocalSGD(Exchange):
     def report(self, totals: Totals) -> Totals:
         self._weight = totals.weight
         with self.context.hooks.around("around_communication"):
-            return Totals(*self.state.group.sum(totals))
+            return Totals(*self.state.group.expected_sum(totals))
 
     def begin_update(self) -> bool:
         self._moved.update(path for path, p in self._named.items() if not p.stop_gradient)

@@ -98,6 +98,13 @@ class EagerEngine(Engine):
         return self.exchange.agree(has_data, rows, requests)
 
     def step(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
+        if self.state.group.size == 1 or not self.in_lockstep:
+            return self._in_turns(batches, rows, record)
+        # NCCL's calls return at once. It is the next read from the device that a lost rank blocks.
+        with self.state.group.watched():
+            return self._in_turns(batches, rows, record)
+
+    def _in_turns(self, batches: list[Batch], rows: int, record: Record) -> StepLoss:
         rows, turns = self.exchange.begin_step(batches, rows), self.context.objective.turns
         if turns is None:
             return self.exchange.end_step(self._with_tables(batches, rows, record))
@@ -222,7 +229,10 @@ class EagerEngine(Engine):
         tables = self.placement.tables  # each worker has only its own part of their gradients
         if tables and self.on_any_rank(not tables.gradients_are_finite()):
             return False
-        return self._dense_are_finite()
+        finite = self._dense_are_finite()
+        if self.state.group.size == 1 or self.exchange.adds_gradients:
+            return finite
+        return not self.on_any_rank(not finite)
 
     def _clear_gradients(self) -> None:
         self._finite = None

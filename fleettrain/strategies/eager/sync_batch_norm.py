@@ -61,6 +61,8 @@ class SyncBatchNorm:
 
     def _total(self, values: paddle.Tensor) -> paddle.Tensor:
         if self._everyone:
+            if values.place.is_cpu_place():
+                self._group.count(0)  # another rank may be further behind than gloo waits
             total = values.clone()
             paddle.distributed.all_reduce(total)
             return total
