@@ -12,17 +12,10 @@ import griffe
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = ["", ".callbacks", ".data", ".models", ".metrics", ".strategies", ".serving", ".errors"]
-HELPERS = {"lazy_exports", "protect_logs", "check_counts", "suggest", "Advised"}
-# Methods that only the Trainer or Paddle calls.
+# Names without an underscore that only fleettrain or Paddle uses.
 INTERNAL = {
-    "applied",
-    "check_filled",
-    "declare",
-    "extra_repr",
-    "salts",
-    "sample",
-    "select",
-    "train",
+    *("Advised", "check_counts", "suggest", "applied", "select", "declare", "sample"),
+    *("channels_last_layers", "check_filled", "extra_repr", "salts", "train"),
 }
 # Types that a script meets as arguments, though the package does not export them.
 EXTRA = {".data": ["data.plan.Plan", "data.plan.Batch"], ".models": ["core.recipe.Schedule"]}
@@ -39,14 +32,13 @@ Every public name, with its arguments. `help(name)` shows the same text. Other p
 
 
 def public_names(module):
-    """A package's are those that it imports, and a plain module's those that it defines."""
+    """A package's are in its `__all__`, which it may compute, and a module's are its own."""
     for name, member in module.members.items():
-        if name[0] == "_" or name in HELPERS or member.is_alias != module.is_init_module:
-            continue
-        if member.is_alias and not member.target_path.startswith("fleettrain."):
-            continue
-        if member.is_class or member.is_function:
-            yield member.final_target if member.is_alias else member
+        if module.is_init_module:
+            if member.is_alias and f'"{name}"' in module.source:
+                yield member.final_target
+        elif not (member.is_alias or member.is_attribute or name[0] == "_" or name in INTERNAL):
+            yield member
 
 
 def value_of(default, item):
