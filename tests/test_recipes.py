@@ -57,17 +57,18 @@ def test_pictures_are_served_as_they_are_predicted(follow, capsys):
     assert capsys.readouterr().out.split()[-1] == predicted and predicted in ("cat", "dog")
     (pixels,) = next(tuned["new"].batches(Plan(1))).data[0]
     assert np.abs(served["prepare"]("new/0.png") - pixels).mean() < 0.05  # of a deviation
-    scores = tuned["scores"]
-    np.testing.assert_allclose(served["classify"]([pixels])[0], scores, atol=abs(scores).max() / 50)
+    np.testing.assert_allclose(served["export"].run(pixels[None])[0], tuned["scores"], atol=0.02)
 
 
-def test_texts_are_tuned(follow):
+def test_texts_are_served_as_they_are_predicted(follow):
     follow("text")
     tiny.publish(Path(tiny.MINILM))
     for name in "train.csv", "test.csv":
         csv.write_csv(pa.table(tiny.tastes(12)).rename_columns(["text", "category"]), name)
 
-    assert manual.run("tune.py")["model"].classes == sorted(tiny.CLASSES)
+    tuned, served = manual.run("tune.py"), manual.run("serve.py")
+    assert served["export"].classes == sorted(tiny.CLASSES)
+    np.testing.assert_allclose(served["scores"][:1], tuned["scores"], atol=1e-4)
 
 
 def test_the_nights_build_on_each_other_and_are_served(follow):
