@@ -35,7 +35,7 @@ def public_names(module):
     """A package's are in its `__all__`, which it may compute, and a module's are its own."""
     for name, member in module.members.items():
         if module.is_init_module:
-            if member.is_alias and f'"{name}"' in module.source:
+            if member.is_alias and f'"{name}"' in module.source and not member.is_attribute:
                 yield member.final_target
         elif not (member.is_alias or member.is_attribute or name[0] == "_" or name in INTERNAL):
             yield member
