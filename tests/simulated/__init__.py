@@ -8,10 +8,10 @@ import hashlib
 import os
 import subprocess
 import tempfile
+import unittest
 from pathlib import Path
 
 import paddle
-import pytest
 
 from fleettrain.compat.upload import QueuedUploader
 
@@ -22,7 +22,7 @@ NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}  # for models that transpose: it can
 def variables(cards=1):
     """The environment in which a process finds the device. Builds the plug-in on first use."""
     if paddle.is_compiled_with_cuda():
-        pytest.skip("Paddle's GPU wheel loads no device plug-ins")
+        raise unittest.SkipTest("Paddle's GPU wheel loads no device plug-ins")
     key = (
         f"{os.getuid()}-{paddle.__version__}-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]}"
     )
