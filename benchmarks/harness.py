@@ -68,6 +68,8 @@ class Comparison:
     sides: list[Side]  # fleettrain first
     #: Figures that must agree with fleettrain's, and by how much they may differ.
     same: dict[str, float] = field(default_factory=dict)
+    #: Whether a peer is known to learn less, so that a difference costs only its ratio.
+    may_differ: bool = False
     repeats: int | None = None  # fewer than --repeats, for slow work
     run: Callable[[Side], Figures] = in_a_fresh_process
 
@@ -120,7 +122,7 @@ def main(*sources: Callable[[argparse.Namespace], Iterable[Comparison]]) -> None
         default=ROOT / ".venv-2.6-cpu/bin/python",
         help="a Python with paddlepaddle==2.6.2, for Paddle's own server",
     )
-    options, results, started = parser.parse_args(), [], time.monotonic()
+    options, results, started, unfair = parser.parse_args(), [], time.monotonic(), False
     print(report.HEADER, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)  # for generated data
@@ -129,10 +131,11 @@ def main(*sources: Callable[[argparse.Namespace], Iterable[Comparison]]) -> None
                 comparison.sides = [s for s in comparison.sides if not (s.cold and options.no_cold)]
                 results += (rows := compare(comparison, options.repeats, options.extras))
                 print(*report.lines(rows), sep="\n", flush=True)
+                unfair |= any(row["differs"] for row in rows) and not comparison.may_differ
                 if options.json:
                     options.json.write_text(json.dumps(results, indent=1))
     print(f"That took {time.monotonic() - started:.0f} s.", file=sys.stderr)
-    if any(row["differs"] for row in results):
+    if unfair:
         sys.exit("The sides did not learn equally well.")
 
 

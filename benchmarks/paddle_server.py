@@ -19,8 +19,8 @@ from itertools import islice
 from pathlib import Path
 
 SLOTS, COUNTS, DIM, HIDDEN = 26, 13, 16, (400, 400, 400)
-# By default a worker sums a dozen gradients into one update, and after one epoch reaches an AUC of
-# 0.61 in place of 0.76. Naming any flag drops the four that Paddle sets, so they are repeated.
+# By default a worker sums a dozen gradients into one update, and so learns far less in an
+# epoch. Naming any flag drops the four that Paddle sets, so they are repeated.
 EVERY_UPDATE = (
     "-pserver_push_dense_merge_limit=0 -pserver_push_sparse_merge_limit=1 "
     "-max_body_size=314217728 -bthread_concurrency=40 "

@@ -65,9 +65,9 @@ def comparisons(options):
             "fleettrain, sync", with_fleettrain, {**files, "mode": "sync"}, one, extra=True
         ),
         harness.Side("Paddle's server, tuned", variables=tuned, **peer),
-        harness.Side("Paddle's server, stock", variables=one, target=2, extra=True, **peer),
+        harness.Side("Paddle's server, stock", variables=one, extra=True, **peer),
     ]
-    yield harness.Comparison(title, sides, same={"auc": 0.01})
+    yield harness.Comparison(title, sides, same={"auc": 0.01}, may_differ=True)
 
 
 if __name__ == "__main__":

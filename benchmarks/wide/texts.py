@@ -36,6 +36,7 @@ def corpus(rows, least, most):
 
 def padded_batches(path, tokenizer, size):
     frame = pd.read_csv(path)
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # version 1
     rows = [each.ids for each in tokenizer.encode_batch(frame["text"].tolist())]
     for some, label in plain.slices([rows, frame["label"].to_numpy()], size):
         ids = np.zeros((len(some), max(map(len, some))), np.int64)
