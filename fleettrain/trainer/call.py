@@ -54,6 +54,7 @@ class FitCall:
             "seed": self.seed,
             "loaded": combined(self.loaded) or self.started_from,
             "limits": {"epochs": self.epochs, "max_steps": self.max_steps},
+            "batch": {"rows": self.feeder.global_batch_size, "ranks": self.group.size},
             "optimizer": self.optimizers if self.optimizers[1:] else self.optimizers[0],
         }
 

@@ -199,7 +199,7 @@ def test_a_rate_that_a_callback_set_resumes_and_other_settings_are_reported(tmp_
 
 def test_a_finished_run_says_that_it_trains_no_further(tmp_path, capsys):
     train(tmp_path)
-    assert train(tmp_path, rate=0.5) == []
+    assert train(tmp_path) == []
     assert "fit took no step" in capsys.readouterr().err
 
 
@@ -328,3 +328,19 @@ def test_the_same_holds_on_two_ranks(tmp_path):
     for found in jobs.call(on_two_ranks, 2, str(tmp_path)):
         np.testing.assert_array_equal(found[0], ids)
         np.testing.assert_allclose(found[1], rows, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("decay", "rows", "cause"), [(0.5, 8, "gamma=0.95.*gamma=0.5"), (0.95, 4, "of 8 rows, not 4")]
+)
+def test_a_search_in_one_folder_does_not_get_the_first_trials_results(tmp_path, decay, rows, cause):
+    def trial(decay, rows, epochs=1):
+        trainer = runs.trainer(Checkpoint(tmp_path), decay=decay)
+        return trainer.fit(runs.TRAIN, runs.VALID, epochs=epochs, global_batch_size=rows)
+
+    first = trial(0.95, 8)
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=f"finished run with other settings .*{cause}"):
+            trial(decay, rows)
+    assert trial(0.95, 8) == first
+    assert trial(decay, rows, epochs=2)[:1] == first

@@ -53,6 +53,7 @@ class Fitter:
             self._settle_vocabulary(call.feeder, validation)
             describe = self._describe if self._talks else None
             Loop(run, call, validation, val_every_steps, rate, self._check_model, describe).fit()
+            resumer.check_trained()
         run.finished.append(resumer.finished())
         run.is_replaying = resumer.passed_over
         if self._last:

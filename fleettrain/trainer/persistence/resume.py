@@ -31,6 +31,7 @@ class Resumer:
     def __post_init__(self) -> None:
         self.run.outdated = False
         self._copier = snapshot.Copier()
+        self._changes: list[str] = []  # the settings in which the checkpoint differs
 
     def finished(self) -> dict[str, Any] | None:
         """The record of this call, for the snapshots of later ones."""
@@ -70,6 +71,7 @@ class Resumer:
             record, later = saved["call"], False
         run.id = saved["id"] if saved else run.id
         run.unreached = self.passed_over = self._repeated = False
+        self._changes = []
         self.call.started_from = record and record["loaded"]
 
         if record and (cause := self._other_call(record, tree, new_data)):
@@ -77,10 +79,29 @@ class Resumer:
         elif later:
             self._pass_over(record, tree, parts, earlier)
         else:
+            self._changes = self._other_batch(record)
             self._apply(tree, parts)
         state.stopping = self.passed_over or self._repeated
         run.outdated = goes_on and state.stopping
         return True
+
+    def check_trained(self) -> None:
+        """Results of other settings must not pass for this call's, as in a search in one folder."""
+        state = self.run.state
+        idle = self.newest and (state.step, len(state.history)) == self.newest[::2]
+        if idle and self._changes and not (self.passed_over or self._repeated):
+            raise CheckpointError(
+                f"the checkpoint is of a finished run with other settings ({self._changes[0]}), "
+                "so this call of fit would return that run's results. Give Checkpoint a folder "
+                "for each set of settings, or give fit more epochs to train on."
+            )
+
+    def _other_batch(self, record: dict[str, Any] | None) -> list[str]:
+        """A size that only follows the number of ranks is no other setting."""
+        was, now = (record or {}).get("batch"), self.call.record()["batch"]
+        if was and was["rows"] not in (now["rows"], now["rows"] / now["ranks"] * was["ranks"]):
+            return [f"batches of {was['rows']} rows, not {now['rows']}"]
+        return []
 
     def _follows_repeat(self) -> bool:
         """Whether the last call took no step, and so left this process at the newest checkpoint."""
@@ -207,6 +228,7 @@ class Resumer:
                 rate.advance(optimizer, saved, was["learning_rate"], position)
             whose = f" of optimizer {index}" * (len(optimizers) > 1)
             for name in () if self.passed_over else changed:
+                self._changes.append(f"{name}{whose} {_words(was[name])}, not {_words(now[name])}")
                 self.run.say(
                     f"{name}{whose} was {_words(was[name])} in the checkpoint; going on with the "
                     f"script's {_words(now[name])}"
