@@ -58,8 +58,9 @@ class Export:
         Args:
             rows: a list of dicts, a DataFrame, an Arrow table, a dict of columns, or one row as a
                 dict. None is a missing value, and further columns are ignored. After `Texts`, also
-                a text, or a list of texts, of pairs or of lists of words. After training on
-                arrays, what `run` takes.
+                a text, or a list of texts, of pairs or of lists of words. After an image
+                reader, one or a list of paths, files' bytes, Pillow images or uint8 RGB arrays.
+                After training on arrays, what `run` takes.
             others: inputs that the reader does not convert, such as columns of `keep`.
         """
         return self._convert(rows, others)[0]
@@ -98,12 +99,16 @@ class Export:
             except ConfigError as error:
                 raise ConfigError(
                     f"{error}. This export does not record how raw values become inputs, as one "
-                    "does whose model was trained on Tabular, Texts or a click-log reader"
+                    "does after Tabular, Texts, a click-log reader, or images without a transform"
                 ) from None
         reader, texts = raw["reader"], None
         if reader["format"] == "text":
             texts = TextRequest(rows, reader, self._tokenizer)
             made: dict[str, Any] = texts.inputs
+        elif reader["format"] == "pictures":
+            from fleettrain.data.images.inputs import to_batch
+
+            made = {"pictures": to_batch(rows, reader)}
         elif isinstance((made := to_inputs(rows, reader))["ids"], Ragged):
             made["ids_ids"], made["ids_lengths"] = made.pop("ids")
         found = {name: made[field] for name, field in raw["fields"].items() if field in made}

@@ -59,8 +59,9 @@ def input_specs(group: Group, fields: Fields, given: Any) -> tuple[Roles, Any]:
 def raw_fields(inputs: Any, arguments: list[str], reader: Mapping[str, Any]) -> dict[str, str]:
     """For the name of each input, the field of the reader's batches that it is."""
     if not isinstance(inputs, Mapping):
-        # The batches of a table or of texts go by name, and a click log's by place.
-        names = arguments if reader["format"] in ("table", "text") else ["dense", "ids"]
+        # The batches of a table or of texts go by name, and the others by place.
+        by_format = {"table": arguments, "text": arguments, "pictures": ["pictures"]}
+        names = by_format.get(reader["format"], ["dense", "ids"])
         inputs = dict(zip(names, inputs, strict=False))
     return {spec.name: field for field, spec in named_leaves(inputs, "") if spec}
 

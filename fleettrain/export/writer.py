@@ -64,7 +64,7 @@ def export(
         extra["classes"] = {str(name): int(number) for name, number in classes.items()}
     texts = dict(vocabulary.get("texts", {}))
     tokenizer = texts.pop("tokenizer", None)
-    if reader := vocabulary.get("inputs") or texts:
+    if reader := vocabulary.get("inputs") or vocabulary.get("pictures") or texts:
         fields = raw_fields(inputs, objective.fields.forward.positional, reader)
         extra["raw"] = {"reader": reader, "fields": fields}
     state.on_main(lambda: _write(model, roles, inputs, Files(path), since, extra, tokenizer))

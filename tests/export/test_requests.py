@@ -1,13 +1,15 @@
-"""Raw texts and bare arrays as requests, under Paddle's predictor and ONNX Runtime."""
+"""Raw texts, pictures and bare arrays as requests, under Paddle's predictor and ONNX Runtime."""
 
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+from PIL import Image
 
 from fleettrain import Trainer
-from fleettrain.data import Texts
+from fleettrain.data import ImageFolder, Texts
 from fleettrain.errors import CheckpointError, ConfigError, DataError
 from fleettrain.models import Bert
 from fleettrain.serving import Export, apply_increments
@@ -82,6 +84,29 @@ def test_a_tagger_gives_scores_by_word_without_paddle(tmp_path):
     ):
         for own, right in zip(found, expected, strict=True):
             np.testing.assert_allclose(own, right, atol=1e-5)
+
+
+def test_pictures_are_served_as_the_reader_prepares_them(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, shape in ("cat/0.png", (90, 120)), ("cat/1.png", (40, 30)), ("dog/2.jpg", (400, 320)):
+        (path := tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(*shape, 3), dtype="uint8")).save(path)
+    pets = ImageFolder(tmp_path / "pets", 66, mean=np.full(3, 0.5), std=(0.1, 0.2, 0.3))
+    trainer = Trainer(paddle.nn.Sequential(paddle.nn.Flatten(), paddle.nn.Linear(3 * 66 * 66, 2)))
+    trainer.fit(pets)
+    trainer.export(tmp_path / "model")
+    export, expected = Export(tmp_path / "model"), trainer.predict(pets)
+    assert export.classes == ["cat", "dog"]
+    for request, rows in [
+        (pets.paths, 3),
+        ([Path(path).read_bytes() for path in pets.paths], 3),
+        ([Image.open(path) for path in pets.paths[:2]], 2),
+        (np.asarray(Image.open(pets.paths[0])), 1),
+    ]:
+        np.testing.assert_allclose(export.predict(request), expected[:rows], 1e-4, 1e-3)
+    for bad in b"", b"no picture", tmp_path / "missing.png", np.zeros((9, 9, 3)):
+        with pytest.raises(DataError, match="picture 1 of the request"):
+            export.predict([pets.paths[0], bad])
 
 
 def test_arrays_need_no_names_and_keep_their_values(tmp_path):

@@ -20,6 +20,10 @@ def centre_box(height: int, width: int, fraction: float = 1) -> Box:
     return (height - side) // 2, (width - side) // 2, side, side
 
 
+def evaluation_box(height: int, width: int, size: int) -> Box:
+    return centre_box(height, width, 1 if min(size, height, width) <= SMALL else 224 / 256)
+
+
 def random_box(height: int, width: int, rng: np.random.Generator) -> Box:
     """ImageNet's crop: 8% to 100% of the area, with sides in a ratio from 3:4 to 4:3."""
     for size, shape, down, across in rng.random((10, 4)).tolist():

@@ -29,14 +29,9 @@ class ImageFile:
     Ordinary JPEG files are decoded only as far as a crop needs. Pillow reads everything else.
     """
 
-    def __init__(self, path: str) -> None:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > MAX_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-            self._data = bytearray(size)
-            if not file.readinto(self._data):
-                raise ValueError("the file is empty")
+    def __init__(self, source: str | bytes) -> None:
+        """`source` is the file's path, or its contents."""
+        self._data = bytearray(source) if isinstance(source, bytes) else _read(source)
         self._frame = _find_frame(self._data)
         if self._frame:
             self.height, self.width = struct.unpack_from(">HH", self._data, self._frame + 5)
@@ -86,6 +81,17 @@ class ImageFile:
         finally:
             struct.pack_into(">H", data, frame + 5, self.height)
         return pixels
+
+
+def _read(path: str) -> bytearray:
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+        data = bytearray(size)
+        if not file.readinto(data):
+            raise ValueError("the file is empty")
+    return data
 
 
 def _find_frame(data: bytearray) -> int:

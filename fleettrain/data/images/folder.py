@@ -106,7 +106,7 @@ class ImageFolder(Images):
         return max(self._numbers.values(), default=-1) + 1
 
     def vocabulary(self) -> dict[str, Any]:
-        return {"classes": dict(self._numbers)}
+        return {**super().vocabulary(), "classes": dict(self._numbers)}
 
     def follow(self, vocabulary: dict[str, Any]) -> None:
         # A list has no class names, but its folders may each hold one label.

@@ -116,6 +116,9 @@ class ImageList(Images):
         return self._classes.count if self._classes else len(self._flagged)
 
     def vocabulary(self) -> dict[str, Any]:
+        return {**super().vocabulary(), **self._numbering()}
+
+    def _numbering(self) -> dict[str, Any]:
         if self._named:
             return (
                 self._classes.vocabulary()

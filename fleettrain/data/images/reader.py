@@ -133,6 +133,12 @@ class Images(Reader):
     def row_names(self) -> dict[str, Sequence[Any]]:
         return {"path": self.paths}
 
+    def vocabulary(self) -> dict[str, Any]:
+        if self.transform is not None:  # which an export cannot hold
+            return {}
+        mean, std = ([float(value) for value in each] for each in (self.mean, self.std))
+        return {"pictures": {"format": "pictures", "size": self.size, "mean": mean, "std": std}}
+
     def fingerprint(self) -> dict[str, Any]:
         rows = spread(len(self.paths), _MEASURED_FILES).tolist()
         # By size and not by name, which may change.
@@ -222,7 +228,7 @@ class Images(Reader):
             image = ImageFile(self.paths[row])
             small = min(self.size, image.height, image.width) <= crops.SMALL
             if small or rng is None:
-                box = crops.centre_box(image.height, image.width, 1 if small else 224 / 256)
+                box = crops.evaluation_box(image.height, image.width, self.size)
             else:
                 box = crops.random_box(image.height, image.width, rng)
             pixels = crops.resize(image.crop(box, self.size), self.size)
