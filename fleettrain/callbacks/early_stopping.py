@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fleettrain.callbacks.base import Callback, StandIn
-from fleettrain.callbacks.monitor import direction, watched_value
+from fleettrain.callbacks.monitor import direction, monitored, watched_value
 from fleettrain.callbacks.options import check_positive
 from fleettrain.core.state import State
 from fleettrain.core.weights import get_weights, set_weights
@@ -73,9 +73,10 @@ class EarlyStopping(Callback):
             self._decide(state)  # a run that has stopped stays so when it is resumed
 
     def on_eval_end(self, state: State) -> None:
-        value = state.metrics.get(self.monitor)  # None if it is known only later
-        may_be_best = value is None or self._is_better(value)
-        if self.restore_best_weights and state.validating and may_be_best:
+        if not (self.restore_best_weights and state.validating):
+            return
+        known = self.monitor in state.metrics  # a training metric comes only later
+        if not known or self._is_better(monitored(self.monitor, state.metrics)):
             self._evaluated = get_weights(state.model)  # which may be another callback's averages
 
     def on_results(self, state: State) -> None:

@@ -1,6 +1,7 @@
 """Watching one of a run's metrics."""
 
 import difflib
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -22,14 +23,15 @@ def check_monitor(name: str, state: State, option: str = "monitor") -> None:
     has_steps = any(hasattr(state.model, f"{kind}_step") for kind in ("training", "validation"))
     # "val_aux_loss" may be a scalar of its own, and "val_acc" is hardly one beside "val_accuracy".
     others = [known for known in names if not name.endswith(f"_{known.removeprefix('val_')}")]
-    if name == "val_loss" or difflib.get_close_matches(name, others, 1, 0.9 if has_steps else 0.7):
+    likeness = 0.9 if has_steps or name.endswith("_loss") else 0.7  # a part of the loss
+    if name == "val_loss" or difflib.get_close_matches(name, others, 1, likeness):
         raise ConfigError(f"unknown {option} {name!r}. {suggest(name, names)}")
 
 
 def monitored(name: str, results: Mapping[str, float], option: str = "monitor") -> float:
     if name not in results:
         raise ConfigError(f"unknown {option} {name!r}. {suggest(name, results)}")
-    if getattr(results[name], "ndim", 0) > 1:
+    if math.prod(getattr(results[name], "shape", ())) > 1:
         raise ConfigError(f"{name} is no single number. Give {option} another result")
     return float(results[name])
 
@@ -63,6 +65,8 @@ def direction(monitor: str, mode: str | None, state: State) -> str:
         # The metric comes last, after the name of its validation set or task.
         ends = [(m.end(), way) for way, p in _WAYS.items() for m in p.finditer(monitor)]
         mode = max(ends)[1] if ends else None
+        if monitor.endswith("dice") and monitor in state.metric_names:  # a scalar may be the loss
+            mode = "max"
     if mode not in ("min", "max"):
         raise ConfigError(f"pass mode='min' or mode='max' to say which {monitor} is better")
     return mode

@@ -25,7 +25,7 @@ _NAMES = {
     "mean": ("mean", "mean", "mean_all"),
     "sum": ("sum", "sum", "sum"),
     "add": ("__add__ __radd__", "add", ""),
-    "subtract": ("__sub__", "subtract", ""),
+    "subtract": ("__sub__", "subtract", "subtract"),
     "subtract_from": ("__rsub__", "", ""),
     "multiply": ("__mul__ __rmul__", "multiply", "multiply"),
     "divide": ("__truediv__", "divide", "divide"),

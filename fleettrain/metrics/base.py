@@ -97,8 +97,13 @@ def by_class(output: np.ndarray, label: np.ndarray, axis: int | None) -> tuple[A
         axis = class_axis(output.shape, label.shape) or -1
     if label.shape == output.shape:  # one-hot or soft labels; a row of zeros is padding
         label = np.where(label.max(axis) > 0, label.argmax(axis), -100)
-    output = np.moveaxis(output, axis, -1)
+    shape, output = output.shape, np.moveaxis(output, axis, -1)
     if label.size * output.shape[-1] != output.size:
+        if len(shape) == label.ndim + 1 > 3 and all(label.size * n != output.size for n in shape):
+            raise DataError(
+                f"the metric needs an output for each pixel of the labels {list(label.shape)}, but "
+                f"got {list(shape)}. Resize it in forward, as with F.interpolate, not in the loss"
+            )
         raise DataError(
             f"the metric needs one class number for each of {output[..., 0].size} outputs, but got "
             f"{label.size} labels. If the classes are not on axis {axis} of the output, state "

@@ -103,6 +103,13 @@ class _PerClass(_Counts):
     def reset(self) -> None:
         self._counts = np.zeros((4, 0))  # right, predicted, actual, and whether it has turned up
 
+    def _count(
+        self, values: np.ndarray, label: np.ndarray, weights: Any, classes: int, scores: Scores
+    ) -> None:
+        if scores.ignore_index in range(classes):  # which can never be right, so it is no class
+            values = np.where(values == scores.ignore_index, -1, values)
+        super()._count(values, label, weights, classes, scores)
+
     def _add(
         self, guess: Any, label: Any, weights: Any, classes: int, columns: bool = False
     ) -> None:

@@ -12,7 +12,7 @@ import paddle
 from fleettrain.compat.reading import fetched
 from fleettrain.compat.tensors import view
 from fleettrain.core.loss import Loss, StepOutput
-from fleettrain.core.loss.arguments import as_column
+from fleettrain.core.loss.labels import as_column
 from fleettrain.distributed.group import Group
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.metrics.base import BuiltIn

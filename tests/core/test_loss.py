@@ -231,3 +231,23 @@ def test_the_usual_mistakes_with_masks_name_their_cure(loss, message):
     data = np.ones((2, 1, 4, 4), "float32"), np.full((2, 4, 4), 255, "uint8")
     with pytest.raises((ConfigError, DataError), match=message):
         Trainer(nn.Conv2D(1, 3, 1), loss=loss).evaluate(data)
+
+
+@pytest.mark.parametrize("shapes", [((1, 4, 4), (4, 4)), ((4, 4), (1, 4, 4)), ((3, 1), (3,))])
+def test_a_mask_without_its_channel_never_meets_other_rows(shapes):
+    rng = np.random.default_rng(0)
+    output, label = (rng.random((3, *shape), "float32") for shape in shapes)
+    right = np.mean((output.ravel() - label.ravel()) ** 2)
+    for loss in nn.MSELoss(), lambda o, y: (o - y.reshape(o.shape)).square().mean():
+        found = Trainer(nn.Identity(), loss=loss).evaluate((output, label))["loss"]
+        assert found == pytest.approx(right)
+    for loss in lambda o, y: F.mse_loss(o, y), lambda o, y: 1 - (o * y).mean():
+        with pytest.raises(DataError, match="other labels than its own"):
+            Trainer(nn.Identity(), loss=loss).evaluate((output, label))
+
+
+@pytest.mark.parametrize("wrong", [255, -1])
+def test_binary_cross_entropy_refuses_other_labels_than_0_to_1(wrong):
+    trainer = Trainer(nn.Linear(6, 1), loss=nn.BCEWithLogitsLoss())
+    with pytest.raises(DataError, match=f"but one is {wrong}"):
+        trainer.fit((X[:4, 0], np.array([0, 0, 0, wrong])), batch_size=2, shuffle=False)

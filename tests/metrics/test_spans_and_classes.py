@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import f1_score, jaccard_score
 
 from fleettrain import Trainer
+from fleettrain.callbacks import EarlyStopping
 from fleettrain.errors import ConfigError, DataError
 from fleettrain.metrics import EntityF1, MeanIoU
 
@@ -59,6 +60,25 @@ def test_the_iou_of_each_class_and_dice():
     assert results["dice"] == pytest.approx(f1_score(*pair, average="macro"))
     trainer = Trainer(paddle.nn.Conv2D(4, 4, 1), loss=loss, metrics=metrics)
     assert trainer.fit((scores, mask))[-1].keys() == {"epoch", "step", "loss", "dice"}
+
+
+def test_an_ignored_class_is_not_averaged_in():
+    rng = np.random.default_rng(0)
+    scores, mask = rng.normal(size=(9, 4, 5, 5)), rng.integers(4, size=(9, 5, 5))
+    loss = paddle.nn.CrossEntropyLoss(ignore_index=0, axis=1)
+    found = Trainer(paddle.nn.Identity(), loss=loss, metrics=["miou"]).evaluate((scores, mask), 4)
+    pair = mask[mask > 0], scores.argmax(1)[mask > 0]
+    assert found["miou"] == pytest.approx(jaccard_score(*pair, average="macro", labels=[1, 2, 3]))
+
+
+@pytest.mark.parametrize(("monitor", "best"), [("val_dice", max), ("val_dice_loss", min)])
+def test_dice_and_a_part_of_the_loss_can_be_monitored(monitor, best):
+    stop, data = EarlyStopping(monitor), (np.random.rand(64, 2), np.arange(64) % 2)
+    model, loss = paddle.nn.Linear(2, 2), {"dice": paddle.nn.CrossEntropyLoss()}
+    optimizer = paddle.optimizer.Adam(0.1, parameters=model.parameters())
+    trainer = Trainer(model, optimizer, loss=loss, metrics=["dice"], callbacks=[stop])
+    values = [entry[monitor] for entry in trainer.fit(data, data, epochs=3)]
+    assert stop.best == best(values) and len(set(values)) > 1
 
 
 def test_a_scikit_metric_that_cannot_read_logits_fails_in_the_first_step():

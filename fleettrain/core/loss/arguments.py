@@ -2,19 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import Any
 
 import paddle
 
-from fleettrain.compat.operations import TENSORS
-from fleettrain.core.loss.default import INTEGERS, class_axis
+from fleettrain.core.loss.default import class_axis
+from fleettrain.core.loss.labels import PaddleLabels
 from fleettrain.core.loss.step_output import describe, is_scalar
 from fleettrain.errors import DataError
-
-_OF_FLOATS = ("bce", "binarycrossentropy", "sigmoidfocal", "mse", "l1", "smoothl1")
-_OF_CLASSES = ("crossentropy", "nll")
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -23,36 +20,11 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(getattr(function, "dygraph_function", function)).parameters
 
 
-def as_column(label: Any, output: Any) -> Any:
-    """Match [rows] and [rows, 1], which a loss would silently broadcast to [rows, rows]."""
-    if isinstance(label, Mapping) and isinstance(output, Mapping):
-        return {key: as_column(value, output.get(key)) for key, value in label.items()}
-    if type(label) in (tuple, list) and isinstance(output, tuple | list):
-        return type(label)(map(as_column, label, output)) if len(label) == len(output) else label
-    shapes = [tuple(getattr(value, "shape", ())[1:]) for value in (label, output)]
-    if shapes == [(), (1,)] and getattr(label, "ndim", 0) == 1:
-        return label.unsqueeze(1)
-    return label.squeeze(1) if shapes == [(1,), ()] and getattr(output, "ndim", 0) == 1 else label
-
-
-def _label_cast(function: Any) -> Callable[[Any, Any], Any] | None:
-    """For Paddle's losses, which refuse clicks as integers, and masks as they come from a PNG."""
-    function = function.func if isinstance(function, partial) else function
-    if not str(getattr(function, "__module__", "")).startswith("paddle.nn."):
-        return None
-    name = getattr(function, "__name__", type(function).__name__).lower().replace("_", "")
-    if name.startswith(_OF_FLOATS):
-        return lambda label, output: output.dtype if label.dtype in INTEGERS else None
-    if name.startswith(_OF_CLASSES):
-        return lambda label, _: paddle.int64 if label.dtype in INTEGERS[1:] else None
-    return None
-
-
 class Caller:
     """Calls a loss with its labels as one value, or one by one if it needs more arguments."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._cast = function, _label_cast(function)
+        self._function, self._labels = function, PaddleLabels.of(function)
         found = parameters(function)
         #: Whether the loss weighs the rows itself.
         self.takes_weights = "sample_weight" in found
@@ -69,9 +41,7 @@ class Caller:
         self._spreads = len(self._needed) > 2 or (starred and len(self._needed) == 1)
 
     def __call__(self, output: Any, label: Any, sample_weight: Any) -> Any:
-        if self._cast and isinstance(label, TENSORS) and isinstance(output, TENSORS):
-            dtype = self._cast(label, output)
-            label = label if dtype is None else label.astype(dtype)
+        label = self._labels(label, output) if self._labels else label
         args, kwargs = [output, label], {}
         if isinstance(label, tuple) and not label and len(self._needed) < 2:
             args = [output]  # a batch without labels
@@ -87,7 +57,7 @@ class Caller:
         try:
             result = self._function(*args, **kwargs)
         except (ValueError, TypeError, RuntimeError, IndexError) as error:
-            if isinstance(error, DataError):  # from one of several losses
+            if isinstance(error, DataError):  # ours, which says more
                 raise
             raise DataError(
                 f"the loss failed on an output of {describe(output)} and a label of "
@@ -103,6 +73,6 @@ def _hint(output: Any, label: Any, error: Exception) -> str:
     if "ignore_index" in str(error):
         return ". If a label marks what to leave out, pass it to the loss as ignore_index="
     shapes = [getattr(each, "shape", ()) for each in (output, label)]
-    if len(shapes[0]) > 2 and class_axis(*shapes) == 1:
+    if len(shapes[0]) > 2 and shapes[0][1] > 1 and class_axis(*shapes) == 1:
         return ". The classes are on axis 1, so a cross-entropy needs axis=1"
     return ""

@@ -12,8 +12,9 @@ from fleettrain.compat.operations import TENSORS, Observer, shape_of, watched
 from fleettrain.compat.tensors import full_precision
 from fleettrain.core.gathering import gathered
 from fleettrain.core.loss.across_ranks import across_ranks
-from fleettrain.core.loss.arguments import Caller, as_column
+from fleettrain.core.loss.arguments import Caller
 from fleettrain.core.loss.default import PADDING, CrossEntropy
+from fleettrain.core.loss.labels import as_column, broadcast_guard
 from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
 from fleettrain.core.loss.scores import Scores, ScoreTrace
 from fleettrain.core.loss.step_output import StepOutput, read_result
@@ -93,7 +94,8 @@ class Loss:
         if layout in self._weights:
             return StepOutput(call(), output, label, self._weights[layout])
         trace = self._trace((output, label))
-        outcome = self._watch(call, trace, [], (output, label, sample_weight))
+        guard = broadcast_guard(output, label)
+        outcome = self._watch(call, trace, guard, (output, label, sample_weight))
         return self._weigh(outcome, trace, self._call.takes_weights, layout)
 
     def of_step(

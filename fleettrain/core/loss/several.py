@@ -7,7 +7,8 @@ from typing import Any
 
 import paddle
 
-from fleettrain.core.loss.arguments import Caller, as_column
+from fleettrain.core.loss.arguments import Caller
+from fleettrain.core.loss.labels import as_column
 from fleettrain.errors import ConfigError, DataError, suggest
 
 Function = Callable[..., Any]
