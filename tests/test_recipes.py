@@ -56,7 +56,8 @@ def test_pictures_are_served_as_they_are_predicted(follow, capsys):
     served = manual.run("serve.py", "new/0.png")
     assert capsys.readouterr().out.split()[-1] == predicted and predicted in ("cat", "dog")
     (pixels,) = next(tuned["new"].batches(Plan(1))).data[0]
-    assert np.abs(served["prepare"]("new/0.png") - pixels).mean() < 0.05  # of a deviation
+    (found,) = served["export"].inputs("new/0.png").values()
+    np.testing.assert_allclose(found.reshape(pixels.shape), pixels, atol=1e-6)
     np.testing.assert_allclose(served["export"].run(pixels[None])[0], tuned["scores"], atol=0.02)
 
 
