@@ -1,5 +1,6 @@
 """Paddle's TCP store, as counters that the ranks share."""
 
+import ctypes
 import errno
 import os
 import select
@@ -9,10 +10,10 @@ import struct
 import sys
 
 import paddle
-import psutil
 
 from fleettrain.errors import PeerError
 
+_LIBC = ctypes.CDLL(None)
 _LOST = "rank 0 has ended, or the link to it is down"
 
 
@@ -72,21 +73,18 @@ class Counters(_Connection):
         return int.from_bytes(self._answer(8), sys.byteorder, signed=True)
 
 
-class Alerts(_Connection):
-    """Sleeping until a counter is first used, for `seconds` at a time and without asking again.
-
-    An alert does not say which counter it is for, and may be one that an earlier wait left behind.
-    """
+class _Line(_Connection):
+    """For one wait at a time: Paddle 3's store loses count of several on one connection."""
 
     def __init__(self, master: tuple[str, int], seconds: float) -> None:
         super().__init__(master)
         # Paddle's own wait has no timeout, and would never notice a dead peer.
         timeout = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-        self._seconds = seconds
+        self.descriptor = self._socket.fileno()
 
-    def subscribe(self, name: str) -> bool:
-        """Ask for one alert about a counter, and `wait`."""
+    def ask(self, name: str) -> bool:
+        """Whether the store has answered in time. If not, `take` the answer when it is there."""
         try:
             self._store.wait(name)
         except (ValueError, OSError) as error:
@@ -94,9 +92,39 @@ class Alerts(_Connection):
             return False
         return True
 
+    def take(self) -> None:
+        self._answer(4)
+
+
+class Alerts:
+    """Sleeping until a counter is first used, for `seconds` at a time and without asking again.
+
+    An alert does not say which counter it is for, and may be one that an earlier wait left behind.
+    """
+
+    def __init__(self, master: tuple[str, int], seconds: float) -> None:
+        self._master, self._seconds = master, seconds
+        self._free, self._busy = [_Line(master, seconds)], dict[str, _Line]()
+
+    def subscribe(self, name: str) -> bool:
+        """Ask for an alert about a counter, unless one is due. Whether it has come in time."""
+        if name in self._busy:
+            return False
+        line = self._free.pop() if self._free else _Line(self._master, self._seconds)
+        self._busy[name] = line
+        if answered := line.ask(name):
+            self._free.append(self._busy.pop(name))
+        return answered
+
     def wait(self) -> bool:
-        """Whether an alert has come in time. This makes no request."""
-        return bool(self._poll.poll(1000 * self._seconds) and self._answer(4))
+        """Whether any alert has come in time. This makes no request."""
+        names, poll = {line.descriptor: name for name, line in self._busy.items()}, select.poll()
+        for descriptor in names:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in (ready := poll.poll(1000 * self._seconds)):
+            (line := self._busy.pop(names[descriptor])).take()
+            self._free.append(line)
+        return bool(ready)
 
 
 def _raise_if_lost(error: Exception) -> None:
@@ -106,5 +134,13 @@ def _raise_if_lost(error: Exception) -> None:
 
 def _connections(port: int) -> dict[int, int]:
     """The descriptor of each connection to `port`, by the port at this end."""
-    found = psutil.Process().net_connections("tcp4")
-    return {c.laddr.port: c.fd for c in found if c.raddr and c.raddr.port == port != c.laddr.port}
+    descriptors = map(int, os.listdir("/proc/self/fd"))
+    return {_port("getsockname", fd): fd for fd in descriptors if _port("getpeername", fd) == port}
+
+
+def _port(call: str, descriptor: int) -> int:
+    # A socket object could change the blocking mode, and psutil reads every socket of the host.
+    address = ctypes.create_string_buffer(16)
+    getattr(_LIBC, call)(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
+    is_ip = int.from_bytes(address.raw[:2], sys.byteorder) == socket.AF_INET
+    return int.from_bytes(address.raw[2:4], "big") if is_ip else 0

@@ -37,7 +37,7 @@ class Meetings:
     def _renew(self) -> None:
         """A mismatch leaves its counters behind, and starts a new set."""
         self._generation += 1
-        self._prefix, self._held, self._subscribed = f"fleettrain/{self._generation}", 0, False
+        self._prefix, self._held = f"fleettrain/{self._generation}", 0
         self._parts: dict[str, list[int]] = {}  # this rank's part of both counters, and their uses
 
     def meet(self, purpose: str, number: int) -> int | None:
@@ -100,6 +100,7 @@ class Meetings:
                     return total
                 if stalled == self._size:
                     self._store.add(mismatch, 1)
+                    self._store.add(alert, 1)  # which frees the connection that waits for it
                     return None
                 if failure:
                     raise PeerError(failure)
@@ -108,8 +109,7 @@ class Meetings:
             elif (stalled := self._stall(1)) == self._size:
                 woken = True
             else:
-                woken = not self._subscribed and self._alerts.subscribe(mismatch)
-                self._subscribed = True
+                woken = self._alerts.subscribe(mismatch)
 
     def _stall(self, change: int) -> int:
         """The ranks that wait at this meeting. Some may have yet to see the last one end."""

@@ -129,9 +129,21 @@ def call_alone(state):
         state.group.barrier()
 
 
+def count_after_mismatches():
+    """A mismatch leaves alerts behind. They must not use up those that come later, and slowly."""
+    group, wake, totals = join(detect_role(), "cpu"), meetings.Meetings._wake, []
+    with patched(meetings.Meetings, "_wake", lambda *given: (time.sleep(0.02), wake(*given))):
+        for odd in range(2):
+            with pytest.raises(ConfigError, match="different calls"):
+                group.count(1, *[True] * (group.rank == odd))
+            totals += [group.count(number)[0] for number in range(5)]
+    return totals
+
+
 def scenarios():
     found = {"counts": count_unevenly(), "parcels": send_parcels()}
-    found["requests"] = [requests_of_a_meeting(seconds) for seconds in (0.05, 2)]
+    found["after mismatches"] = count_after_mismatches()
+    found["requests"] = [requests_of_a_meeting(seconds) for seconds in (0.05, 3)]
     with patched(meetings, "_SPARE", 0), patched(meetings, "_PER_SECOND", 0):
         found["thrifty counts"] = count_unevenly()
         found["thrifty requests"] = requests_of_a_meeting(1)
@@ -161,9 +173,13 @@ def test_a_broadcast_needs_a_few_pieces_of_memory_beside_its_result(ranks):
         assert equal == [True, True] and peak < 4 * messages.PIECE
 
 
+def test_ranks_are_still_woken_after_a_mismatch(ranks):
+    assert [found["after mismatches"] for found in ranks] == [[0, 3, 6, 9, 12] * 2] * 3
+
+
 def test_a_meeting_takes_a_few_requests_however_long_the_wait(ranks):
     for found in ranks:
-        assert max(found["requests"]) <= 9 and found["thrifty requests"] <= 18
+        assert max(found["requests"]) <= 12 and found["thrifty requests"] <= 21
 
 
 @pytest.mark.parametrize("name", ["plain", "overlapped"])
