@@ -14,8 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching
+from numba.core import caching, registry
 from numba.core.runtime import rtsys
+
+
+class _Kernel(registry.CPUDispatcher):
+    """A signal's handler may run while numba makes a tuple of arrays, which garbles its error."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().__call__(*arguments, **keywords)
+        except SystemError as error:
+            raised: BaseException = error
+            while isinstance(raised, SystemError) and raised.__cause__:
+                raised = raised.__cause__
+        raise raised
 
 
 def jit(*types: Any, uses: Path | None = None, **options: Any) -> Callable[..., Any]:
@@ -30,6 +43,7 @@ def jit(*types: Any, uses: Path | None = None, **options: Any) -> Callable[..., 
         kernel = numba.njit(function, nogil=True, **options)
         if numba.config.DISABLE_JIT:
             return kernel
+        kernel.__class__ = _Kernel
         source = Path(function.__code__.co_filename).absolute()
         if source.is_file() and (folder := cache_folder(source.parent)):
             version = _checksum(source.parent) + (_checksum(uses) if uses else "")

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from fleettrain import Trainer
+from fleettrain.models import SparseEmbedding
 from fleettrain.sparse.service.remote import RemoteTable
+from fleettrain.sparse.table import kernels
 from fleettrain.sparse.table.protocol import Spec
+from fleettrain.utils.patching import patched
 from fleettrain.utils.signals import uninterrupted
 from tests import jobs
 from tests.sparse.service import connected, serving
@@ -42,6 +45,28 @@ def test_ctrl_c_within_backward_comes_out_as_itself():
     model.out.weight.register_hook(press)
     with pytest.raises(KeyboardInterrupt):
         Trainer(model, progress=False).fit(rows())
+
+
+def test_ctrl_c_within_a_kernel_comes_out_of_evaluate_as_itself():
+    data = np.arange(40_000).reshape(2, -1), np.arange(2)  # so the time goes into the kernel
+    trainer, rng = (
+        Trainer(SparseEmbedding(2), loss=lambda output, _: output.mean()),
+        random.Random(0),
+    )
+    trainer.evaluate(data)
+
+    def press_soon(*arguments):
+        signal.setitimer(signal.ITIMER_VIRTUAL, rng.uniform(1e-4, 1e-3))
+        while True:
+            distinct(*arguments)
+
+    distinct, before = kernels.distinct, signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for _ in range(10):
+            with patched(kernels, "distinct", press_soon), pytest.raises(KeyboardInterrupt):
+                trainer.evaluate(data)
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def test_a_second_ctrl_c_does_not_wait():
