@@ -4,9 +4,11 @@ A host is a network namespace: containers that share a machine or a name are oth
 """
 
 import ctypes
+import functools
 import os
 import socket
 import struct
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
@@ -90,6 +92,23 @@ def _attach(descriptor: int, program: bytes) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.setsockopt(descriptor, socket.SOL_SOCKET, _SO_ATTACH_FILTER, program, len(program)):
         raise OSError(os.strerror(ctypes.get_errno()))
+
+
+@functools.cache
+def _holder(use: Hashable) -> socket.socket:
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return holder
+
+
+def reserved_port(use: Hashable) -> int:
+    """A free port for `use`, which the system gives to nobody else while this process lives.
+
+    A socket stays bound to it and never listens. A server that asks for the port by its number,
+    with `SO_REUSEADDR` as Paddle's and gRPC's do, still gets it.
+    """
+    return _holder(use).getsockname()[1]
 
 
 def own_address(role: Role, peer: tuple[str, int]) -> str:

@@ -1,13 +1,12 @@
 """Which processes run on which host, and the variables that tell each its role."""
 
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
+from fleettrain.distributed.network import reserved_port
 from fleettrain.distributed.variables import canonical_host, host_of, port_of
 from fleettrain.errors import ConfigError
 from fleettrain.launch.job import Job
@@ -82,11 +81,7 @@ def make_tasks(job: Job, gpus: Sequence[str]) -> list[Task]:
 def assign_addresses(tasks: Sequence[Task], endpoints: Sequence[str]) -> list[str]:
     """Where the workers meet, then the address of each task."""
     if not endpoints:
-        with ExitStack() as stack:
-            bound = [stack.enter_context(socket.socket()) for _ in range(len(tasks) + 1)]
-            for holder in bound:
-                holder.bind(("127.0.0.1", 0))
-            return [f"127.0.0.1:{holder.getsockname()[1]}" for holder in bound]
+        return [f"127.0.0.1:{reserved_port(use)}" for use in ["meeting", *tasks]]
     ports = [port_of(endpoint) for endpoint in endpoints]  # the launchers' own
     addresses = []
     for node in [0, *(task.node for task in tasks)]:

@@ -1,5 +1,6 @@
 import random
 import re
+import socket
 
 import pytest
 
@@ -136,6 +137,17 @@ def test_a_replaced_pod_waits_until_its_name_gives_its_own_address(monkeypatch):
     assert not hosts.locate() and "job-0.job to be an address of this host" in hosts.missing
     names["job-0.job"] = "127.0.0.1"
     assert hosts.locate() and hosts.endpoints == [f"{name}:6170" for name in names]
+
+
+def test_the_ports_of_a_local_job_are_held_for_its_own_servers():
+    addresses = layout.assign_addresses([layout.Task("worker", rank, 0) for rank in (0, 1)], [])
+    assert len(set(addresses)) == 3
+    for address in addresses:
+        place = "127.0.0.1", int(address.partition(":")[2])
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(place)
+        with socket.create_server(place), socket.create_connection(place):
+            pass
 
 
 def test_every_layout_gives_each_role_once():

@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import socket
 import sys
 import threading
 from contextlib import suppress
@@ -15,7 +14,7 @@ from fleettrain.distributed.collective import join
 from fleettrain.distributed.group import Group
 from fleettrain.distributed.joining import join_timeout, resolve
 from fleettrain.distributed.liveness import Watchdog, peer_timeout
-from fleettrain.distributed.network import on_one_host, own_address
+from fleettrain.distributed.network import on_one_host, own_address, reserved_port
 from fleettrain.distributed.role import Role
 from fleettrain.distributed.secret import job_token
 from fleettrain.errors import PeerError
@@ -28,7 +27,7 @@ from fleettrain.sparse.service.transport import Transport
 from fleettrain.sparse.table.protocol import Spec
 from fleettrain.utils.log import say
 
-# With the watchdog's patience, this is under the 30 s after which gloo aborts, naming nobody.
+# With the watchdog's patience, this is under the 30 s after which gloo gives up.
 # It can be shorter than the heartbeat's, as gRPC's pings are answered while Python is busy.
 _PEER_TIMEOUT = 20
 
@@ -107,8 +106,7 @@ class Connection:
         """Wait until every worker is there, and return the address where they form their group."""
         offer = role.workers[0] if role.workers else None
         if role.rank == 0 and offer is None:
-            with socket.create_server((own_address(role, resolve(role.servers[0])), 0)) as free:
-                offer = "{}:{}".format(*free.getsockname())
+            offer = f"{own_address(role, resolve(role.servers[0]))}:{reserved_port('meeting')}"
         return self.client.ask({0: on_shard(Shard.meet, offer)})[0]
 
     def _leave(self, process: int) -> None:
