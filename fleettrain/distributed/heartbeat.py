@@ -95,7 +95,8 @@ class Heartbeat:
         for rank, before in list(self._suspects.items()):
             count = self._suspects[rank] = self._count(rank)
             self._silence.heard(rank, count)
-            if count >= _FAILED and not self.failure:
+            # It may have ended over a silent rank, which this one will soon name too.
+            if count >= _FAILED and not (self.failure or self._silent(self._limit / 2) is not None):
                 self.finished = count >= _FINISHED
                 self.failure = f"rank {rank} has ended, and this rank still needs it"
             elif before not in (None, count):

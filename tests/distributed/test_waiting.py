@@ -1,78 +1,64 @@
-"""Slow ranks are waited for, and lost ones end the job."""
+"""Lost ranks end the job. Slow ones are in tests/system/test_slow.py."""
 
 import os
 import signal
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import paddle
 import pytest
 
 from fleettrain import Callback, Trainer
-from fleettrain.strategies.eager.exchange import Exchange
 from tests import jobs, plain
 
 QUICK = {"FLEETTRAIN_PEER_TIMEOUT": "8"}
 TROUBLES = {
-    "sleeps": lambda: time.sleep(33),  # longer than gloo waits
     "raises": lambda: 1 / 0,
     "exits": lambda: sys.exit(0),
     "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freezes": lambda: os.kill(os.getpid(), signal.SIGSTOP),
-    "freezes in backward": lambda: freeze_in_backward(),
 }
+# The trouble, its rank, the world size and the hook. Of three ranks, only rank 1 watches rank 2.
+LOSSES = [
+    ("raises", 1, 2, "on_step_start"),
+    ("exits", 0, 2, "on_step_start"),
+    ("is killed", 2, 3, "on_backward_start"),
+    ("freezes", 0, 2, "on_step_end"),
+    ("is killed", 1, 2, "on_gradients"),
+]
 
 
-def freeze_in_backward():
-    """By then the other ranks are inside gloo, where no exception reaches them."""
-    Exchange.backward = lambda *_: TROUBLES["freezes"]()
+def train(trouble, rank, hook):
+    def meet_trouble(self, state):
+        if state.step == 2 and state.rank == int(rank):
+            TROUBLES[trouble]()
+        if state.step == 2 and hook == "on_gradients":
+            threading.Event().wait()  # as a read from a GPU does, behind NCCL's lost all-reduce
+
+    callback = type("Trouble", (Callback,), {hook: meet_trouble})()
+    Trainer(plain.mlp(), callbacks=[callback], accumulate=2).fit(plain.classes(), batch_size=2)
 
 
-def train(trouble, rank):
-    class Trouble(Callback):
-        def on_step_start(self, state):
-            if state.step == 2 and state.rank == int(rank):
-                TROUBLES[trouble]()
-
-    Trainer(plain.mlp(), callbacks=[Trouble()]).fit(plain.classes(), batch_size=4)
-
-
-def other_rank(trouble, rank):
-    """How the job ends on the rank without the trouble."""
-    patience = {} if trouble == "freezes in backward" else QUICK
-    variables = [own | patience for own in jobs.rank_variables(2)]
-    with jobs.started([*jobs.command(train), trouble, rank], variables) as processes:
-        other = processes[1 - rank]
-        jobs.wait([other], check=False)
-        return other.code, other.output
-
-
-LOSSES = [("raises", 1), ("exits", 0), ("is killed", 1), ("freezes", 0)]
+def other_ranks(trouble, rank, size, hook):
+    """How the job ends on the ranks without the trouble."""
+    variables = [own | QUICK for own in jobs.rank_variables(size)]
+    with jobs.started([*jobs.command(train), trouble, rank, hook], variables) as processes:
+        del processes[rank]
+        jobs.wait(processes, check=False)
+        return [(other.code, other.output) for other in processes]
 
 
 @pytest.fixture(scope="module")
 def endings():
-    cases = [("sleeps", 1), ("freezes in backward", 1), *LOSSES]
-    with ThreadPoolExecutor(4) as pool:  # the jobs mostly wait
-        return dict(zip(cases, pool.map(lambda case: other_rank(*case), cases), strict=True))
+    with ThreadPoolExecutor(len(LOSSES)) as pool:  # the jobs mostly wait
+        return dict(zip(LOSSES, pool.map(lambda case: other_ranks(*case), LOSSES), strict=True))
 
 
-def test_a_slow_rank_is_waited_for(endings):
-    code, output = endings["sleeps", 1]
-    assert code == 0, output
-
-
-@pytest.mark.parametrize("case", LOSSES)
+@pytest.mark.parametrize("case", LOSSES, ids=str)
 def test_a_lost_rank_is_named_and_ends_the_others(endings, case):
-    code, output = endings[case]
-    assert code == 1, output
-    assert f"PeerError: rank {case[1]} has" in output
-
-
-def test_a_frozen_rank_is_named_before_gloo_gives_up(endings):
-    code, output = endings["freezes in backward", 1]
-    assert code != 0 and "rank 1 has been silent" in output, output
+    assert [code for code, _ in endings[case]] == [1] * (case[2] - 1), endings[case]
+    assert f"PeerError: rank {case[1]} has" in endings[case][0][1]
 
 
 def spawned():
