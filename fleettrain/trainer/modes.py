@@ -8,6 +8,8 @@ from paddle.nn import Layer
 from fleettrain.core.objective import Objective
 from fleettrain.core.state import State
 
+_NO_LAYERS = Layer("mode")  # its `train` and `eval` set only Paddle's global mode
+
 
 def kept_in_eval(objective: Objective) -> list[Layer]:
     """The layers that the script has put in evaluation mode, unless they are the whole model."""
@@ -21,9 +23,14 @@ def in_mode(objective: Objective, state: State, training: bool) -> Iterator[None
     """Set the mode, and put each layer back as it was afterwards."""
     before = [(layer, layer.training) for layer in objective.sublayers(include_self=True)]
     kept = kept_in_eval(objective) if training else []
-    # The model's own call too, which it may override, as to keep BatchNorm frozen.
-    for layer in (objective, objective.model):
-        layer.train() if training else layer.eval()
+    # Paddle's own calls would slow `predict_batches`, which switches for each batch.
+    for layer, _ in before:
+        vars(layer)["training"] = training
+    name = "train" if training else "eval"
+    getattr(_NO_LAYERS, name)()
+    # The model may override its call, as to keep BatchNorm frozen.
+    if getattr(own := getattr(objective.model, name), "__func__", None) is not getattr(Layer, name):
+        own()
     for layer in kept:
         vars(layer)["training"] = False
     was_training, state.training = state.training, training
@@ -31,7 +38,7 @@ def in_mode(objective: Objective, state: State, training: bool) -> Iterator[None
         yield
     finally:
         state.training = was_training
-        objective.train() if before[0][1] else objective.eval()  # Paddle has a global mode too
+        _NO_LAYERS.train() if before[0][1] else _NO_LAYERS.eval()
         if was_training:
             objective.model.train()
         for layer, was in before:

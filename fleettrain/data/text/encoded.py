@@ -39,7 +39,7 @@ class Tokenized:
         self.cut = self.longest = 0
         lengths, ids, notes = [], [], []
         for chunk in chunks:
-            rows = self._of_words(chunk) if split else self._of_texts(chunk)
+            rows = self._of_words(chunk) if split else self._of_texts(chunk, paired)
             lengths.append(np.array([len(row) for row, _ in rows], np.int64))
             ids.append(np.fromiter(chain.from_iterable(row for row, _ in rows), np.int32))
             if paired or split:
@@ -54,14 +54,14 @@ class Tokenized:
         self.longest = max(self.longest, length)
         return length > self._max_length
 
-    def _of_texts(self, chunk: Sequence[Any]) -> list[tuple[list[int], list[int]]]:
-        """The ids and the types of each row."""
+    def _of_texts(self, chunk: Sequence[Any], paired: bool) -> list[tuple[list[int], Any]]:
+        """The ids of each row, and the types of a pair's."""
         rows = self._tokenizer.encode(chunk)
         if long := [n for n, row in enumerate(rows) if self._is_long(len(row))]:
             shortened = self._tokenizer.encode([chunk[n] for n in long], self._max_length)
             for n, row in zip(long, shortened, strict=True):
                 rows[n] = row
-        return [(row.ids, row.type_ids) for row in rows]
+        return [(row.ids, paired and row.type_ids) for row in rows]
 
     def _of_words(self, chunk: Sequence[list[str]]) -> list[tuple[list[int], list[int]]]:
         """The ids of each row, and the word that each starts."""
