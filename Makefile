@@ -5,7 +5,7 @@ PADDLE ?= cpu
 BIN := $(VENV)/bin
 OLD := $(MAKE) VENV=.venv-2.6 PADDLE=gpu
 
-.PHONY: demo docs test lint pytest test-2.6 test-system test-gpu bench bench-wide
+.PHONY: demo docs test lint pytest test-2.6 test-system test-kubernetes test-gpu bench bench-wide
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/resnet50.py
@@ -35,6 +35,13 @@ test-2.6:
 # Needs root, and the packages that .ci/system-setup installs.
 test-system: $(VENV)/.dev
 	$(BIN)/pytest -m system
+
+# Real pods, on a cluster inside namespaces of its own. Needs root, Debian and micromamba.
+test-kubernetes: $(VENV)/.dev .kubernetes/installed
+	$(BIN)/pytest -m kubernetes tests/kubernetes
+
+.kubernetes/installed: tests/kubernetes/install
+	sh $< $(@D)
 
 # Needs a GPU. With a Paddle 3 wheel of your own, run `pytest -m gpu` beside it instead.
 test-gpu:

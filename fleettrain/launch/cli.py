@@ -13,6 +13,7 @@ from fleettrain.errors import ConfigError, PeerError
 from fleettrain.launch.job import OPTIONS, Job, make_job
 from fleettrain.launch.local.supervisor import Supervisor
 from fleettrain.launch.schedulers import kubernetes, slurm
+from fleettrain.launch.schedulers.kubernetes import launcher
 from fleettrain.utils.log import say
 from fleettrain.utils.redact import HIDDEN
 from fleettrain.utils.version import __version__
@@ -73,15 +74,17 @@ def _launch(job: Job) -> int:
             f"an argument or a variable holds {HIDDEN}, which a dry run shows in place of a "
             "secret. Fill it in, or submit the job with `fleettrain launch --conf`."
         )
-    if not (scheduler := _SCHEDULERS.get(job.scheduler or "")):
-        return Supervisor(job).run()
-    data = scheduler.render(job).encode(errors="surrogateescape")
+    if job.scheduler == "kubernetes":
+        return kubernetes.submit(job)
+    if not job.scheduler:
+        return launcher.run(job) if os.environ.pop(launcher.VARIABLE, "") else Supervisor(job).run()
+    data = slurm.render(job).encode(errors="surrogateescape")
     try:
         env = slurm.outside_any_job(os.environ)
-        return subprocess.run(scheduler.SUBMIT, input=data, env=env).returncode
+        return subprocess.run(slurm.SUBMIT, input=data, env=env).returncode
     except FileNotFoundError:
         raise ConfigError(
-            f"{scheduler.SUBMIT[0]} is not installed here. --dry-run prints the job instead."
+            f"{slurm.SUBMIT[0]} is not installed here. --dry-run prints the job instead."
         ) from None
 
 

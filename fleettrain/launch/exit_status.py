@@ -20,3 +20,7 @@ class ExitStatus:
     reason: str = ""  # one line
     details: str = ""  # the traceback, or the last lines of output
     secondary: bool = False  # it only reports that another process is gone
+    elsewhere: bool = False  # another host has the details
+
+    def __str__(self) -> str:
+        return f"{self.reason}:\n{self.details}" if self.details else self.reason

@@ -81,7 +81,10 @@ class Job:
 
 def _redacted(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):  # in a pod, `key` names a label or a file
-        return {k: _redacted(v, "" if k == "key" else str(k)) for k, v in value.items()}
+        names = {"key": "", "value": str(value.get("name", ""))}  # and `name` is a variable's
+        return {k: _redacted(v, names.get(k, str(k))) for k, v in value.items()}
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return redact_arguments(value)
     if isinstance(value, list):
         return [_redacted(item) for item in value]
     return redact(value, name) if isinstance(value, str) else value

@@ -25,11 +25,11 @@ def launch(*arguments, cwd=None, env=None):
     return jobs.run([*LAUNCH, *arguments], [env or {}], cwd, check=False)[0]
 
 
-def until(condition, timeout=180):
+def until(condition, timeout=180, pause=0.05):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -70,6 +70,10 @@ def test_flags_override_the_file(dry_run):
         ("kubernetes: {image: a, memory: 32GB}", "32Gi"),
         ("kubernetes: {image: a, volumes: [{mount: /a}]}", "one source"),
         ("kubernetes: {image: a, volumes: [{mount: a, emptyDir: {}}]}", "absolute path"),
+        ("kubernetes: {image: a, pod: {schedulerName: a}}", "metadata, spec"),
+        ("kubernetes: {image: a, pod: {spec: {containers: {name: train}}}}", "must be a list"),
+        ("kubernetes: {image: a, pod: {spec: {containers: [{tty: true}]}}}", "`name: train`"),
+        ("kubernetes: {image: a, pod: {metadata: {labels: null}}}", "find each other"),
     ],
 )
 def test_a_mistake_is_named(dry_run, text, message):
@@ -91,6 +95,8 @@ SECRETS = "env: {FLEETTRAIN_TOKEN: hush, DB_PASSWORD: hush, OUT: 's3://hush:hush
         "nproc_per_node: 1",
         "slurm: {setup: ['export HF_TOKEN=hush']}",
         "kubernetes: {image: a, tolerations: [{key: shown}]}",
+        "kubernetes: {image: a, pod: {spec: {containers: [{name: train, args: [--token, hush], "
+        "env: [{name: A_TOKEN, value: hush}]}]}}}",
     ],
 )
 def test_a_dry_run_shows_no_secret_and_says_so(dry_run, section):
@@ -191,7 +197,8 @@ def test_any_job_file_gives_a_job_or_a_config_error():
 def test_the_job_files_in_the_manual_work(dry_run):
     manual = (jobs.ROOT / "docs/launching.md").read_text("utf-8")
     outputs = [dry_run(text) for text in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)]
-    (_, script), (_, manifests) = outputs
+    (_, script), (_, manifests), (_, amended) = outputs
+    assert "schedulerName: volcano" in amended
     assert "#SBATCH --time=12:00:00\n" in script and "#SBATCH --gres=gpu:8\n" in script
     assert "--nproc_per_node=8" in script and "--nproc_per_node=8" in manifests
     for key in [*OPTIONS, *slurm.KEYS, *kubernetes.KEYS]:

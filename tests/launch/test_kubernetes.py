@@ -98,14 +98,32 @@ def test_each_job_gets_a_secret_of_its_own(monkeypatch):
     assert len(tokens) == 2 and "personal" not in tokens
 
 
-def test_submission_goes_through_kubectl(tmp_path, monkeypatch, capfd):
+def test_the_pod_can_be_amended():
+    more = {"resources": {"limits": {"rdma/hca": 1}}, "env": [{"name": "LEVEL", "value": "4"}]}
+    spec = {
+        "schedulerName": "volcano",
+        "nodeSelector": None,
+        "tolerations": [{"key": "spot"}],
+        "containers": [{"name": "train", **more}],
+    }
+    section = FULL["kubernetes"] | {"pod": {"metadata": {"labels": {"a": "b"}}, "spec": spec}}
+    text = render(FULL | {"kubernetes": section}, "train.py")
+    job = list(yaml.safe_load_all(text))[2]
+    pod = job["spec"]["template"]["spec"]
+    assert job["metadata"]["labels"]["a"] == job["spec"]["template"]["metadata"]["labels"]["a"]
+    assert pod["schedulerName"] == "volcano" and "nodeSelector" not in pod
+    assert [each["key"] for each in pod["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert {"rdma/hca", "nvidia.com/gpu"} < pod["containers"][0]["resources"]["limits"].keys()
+    assert [env["LEVEL"] for _, env in pods(text)] == ["4", "4"]
+
+
+def test_a_refusal_by_kubectl_is_passed_on(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     Path("job.yml").write_text(json.dumps(FULL))
     assert main(["launch", "--conf=job.yml", "a.py"]) == 2
     assert "kubectl is not installed" in capfd.readouterr().err
-    Path("kubectl").write_text('#!/bin/sh\necho "$@" > called; /bin/cat > given; exit 5\n')
+    Path("kubectl").write_text('#!/bin/sh\necho "no access with $1" >&2; exit 5\n')
     Path("kubectl").chmod(0o755)
-    assert main(["launch", "--conf=job.yml", "a.py"]) == 5
-    assert Path("called").read_text() == "create -f -\n"
-    assert len(list(pods(Path("given").read_text()))) == 2
+    assert main(["launch", "--conf=job.yml", "a.py"]) == 1
+    assert "no access with --namespace=research" in capfd.readouterr().err

@@ -213,6 +213,27 @@ def test_stopping_a_host_of_servers_lets_the_other_host_save(script, tmp_path):
     assert (tmp_path / "worker0.saved").exists()
 
 
+def test_a_replaced_pod_costs_no_restart_and_a_failure_does(script, tmp_path):
+    path = script("""
+        Path(f"{me}.{os.getpid()}.began").touch()
+        while not Path("fail").exists() or role.rank == 0:
+            time.sleep(0.02)
+        sys.exit(143)
+    """)
+    arguments, variables = two_hosts("--nproc_per_node=1", "--join_timeout=1", path)
+    variables = [own | {"FLEETTRAIN_POD": "1"} for own in variables]
+    with jobs.started(arguments, variables, tmp_path) as (evicted, staying):
+        until(lambda: len(list(tmp_path.glob("*.began"))) == 2)
+        evicted.popen.terminate()
+        assert evicted.popen.wait(60) == 143
+        waited = staying.output.count("waiting for")
+        until(lambda: staying.output.count("waiting for") > waited or staying.code)
+        (tmp_path / "fail").touch()
+        with jobs.started(arguments, variables[:1], tmp_path):
+            assert staying.popen.wait(60) == 1, staying.output  # 143 would have it replaced
+        assert len(list(tmp_path.glob("worker1.*.began"))) == 2
+
+
 def test_hosts_with_different_options_are_refused(script):
     arguments, variables = two_hosts(script("time.sleep(300)"))
     variables[0]["OWN"] += " --nproc_per_node=1"

@@ -38,6 +38,7 @@ class Hosts:
         self.node, self.several = node, len(endpoints) > 1
         self.endpoints = list(endpoints)  # with ours as the others can reach it
         self.attempt = self._launcher = secrets.token_hex(8)  # `join` makes it the first host's
+        self.ip, self.launchers = "", list[str]()  # ours, and those that have joined
         self.missing = ""  # what `join` waits for
         self._listed, self._plan, self._job = endpoints, plan, job
         self._board: Board | None = None
@@ -64,6 +65,7 @@ class Hosts:
                     probe.connect((remote[0], 9))  # only picks the route; nothing is sent
                     own = probe.getsockname()[0]
                 self.endpoints[self.node] = f"{own}:{port_of(self._listed[self.node])}"
+            self.ip = own
         except (OSError, UnicodeError):
             time.sleep(1)
             return False
@@ -83,6 +85,7 @@ class Hosts:
         if header and header.get("job") != self._job:
             raise ConfigError(f"another job's launcher is at {first}. Give this job another port.")
         self.attempt = str(header.get("attempt"))
+        self.launchers = [posts[node][0] for node in sorted(posts)]
         absent = [name for node, name in enumerate(self._listed) if node not in posts]
         ended = f"the attempt before, or another job, to end on {first}"
         self.missing = (", ".join(absent) or ended) if header else f"the launcher on {first}"

@@ -35,6 +35,8 @@ def _digest(value: object) -> str:
 class Supervisor:
     """Starts this host's share of `job`, and sees it through."""
 
+    _hosts_class = Hosts
+
     def __init__(self, job: Job) -> None:
         if not Path(job.command[0]).exists():
             raise ConfigError(
@@ -47,6 +49,7 @@ class Supervisor:
         self._node = own_node(job.endpoints) if job.node_rank is None else job.node_rank
         self._variables(job.endpoints)  # refuse clashing ports before waiting for anyone
         self._signals: list[int] = []
+        self._restarts = 0
 
     def _variables(self, endpoints: Sequence[str]) -> dict[layout.Task, dict[str, str]]:
         addresses = layout.assign_addresses(self._tasks, endpoints)
@@ -60,28 +63,30 @@ class Supervisor:
             lines += [f"# {task}", shlex.join(["env", *pairs, sys.executable, *self._job.command])]
         return "\n".join(lines) + "\n"
 
-    def run(self) -> int:
-        """Run the job, with its restarts, and return the launcher's exit code."""
+    def _catch_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, TIME_LIMIT_SIGNAL):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda number, _: self._signals.append(number))
-        restarts = 0
+
+    def run(self) -> int:
+        """Run the job, with its restarts, and return the launcher's exit code."""
+        self._catch_signals()
         while True:
-            status = self._attempt(restarts)
+            status = self._attempt()
             if status.code:
-                say(f"{status.reason}:\n{status.details}" if status.details else status.reason)
-            if not status.code or self._signals or restarts == self._job.max_restarts:
+                say(str(status))
+            if not status.code or self._signals or self._restarts == self._job.max_restarts:
                 return status.code
-            restarts += 1
-            say(f"restart {restarts} of {self._job.max_restarts}")
+            self._restarts += 1
+            say(f"restart {self._restarts} of {self._job.max_restarts}")
             time.sleep(1)
 
-    def _await_hosts(self, hosts: Hosts) -> bool:
-        """False means that we were told to stop."""
+    def _await_hosts(self, hosts: Hosts) -> ExitStatus | None:
+        """None once all are ready, or else why the attempt ends here."""
         timeout, start, told = self._job.join_timeout, time.monotonic(), False
         while not self._signals:
             if hosts.join():
-                return True
+                return None
             if time.monotonic() - start > timeout:
                 raise PeerError(
                     f"gave up after {timeout} s of waiting for {hosts.missing}. "
@@ -90,17 +95,17 @@ class Supervisor:
             if time.monotonic() - start > 10 and not told:
                 say(f"waiting up to {timeout} s for {hosts.missing}")
                 told = True
-        return False
+        return self._stop_request()
 
-    def _attempt(self, restarts: int) -> ExitStatus:
+    def _attempt(self) -> ExitStatus:
         job = self._job
         name = _digest([Path(job.command[0]).name, len(job.endpoints)])
-        hosts = Hosts(job.endpoints, self._node, _digest(self._tasks), name)
+        hosts = self._hosts_class(job.endpoints, self._node, _digest(self._tasks), name)
         with closing(hosts), closing(Processes()) as processes:
-            if not self._await_hosts(hosts):
-                return self._stop_request()
+            if status := self._await_hosts(hosts):
+                return status
             shared = layout.shared_environment(job)
-            shared |= {"FLEETTRAIN_RESTARTS": str(restarts), JOB_ID: hosts.attempt}
+            shared |= {"FLEETTRAIN_RESTARTS": str(self._restarts), JOB_ID: hosts.attempt}
             variables = self._variables(hosts.endpoints)
             processes.start(job.command, {task: shared | own for task, own in variables.items()})
             while not (status := hosts.status(self._own_status(processes))):

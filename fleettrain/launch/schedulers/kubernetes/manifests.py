@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -9,11 +10,11 @@ import yaml
 from fleettrain.distributed.secret import TOKEN_VARIABLE
 from fleettrain.errors import ConfigError
 from fleettrain.launch.job import Job
+from fleettrain.launch.schedulers.kubernetes import launcher
+from fleettrain.launch.schedulers.kubernetes.patch import patched
 from fleettrain.launch.settings import Settings
 
-# Not `apply`, which would change the secret under a running job of the same name.
-SUBMIT = ["kubectl", "create", "-f", "-"]
-
+NAME_LABEL = "app.kubernetes.io/name"
 KEYS = [
     "name",
     "namespace",
@@ -31,6 +32,7 @@ KEYS = [
     "tolerations",
     "image_pull_secrets",
     "service_account",
+    "pod",
 ]
 _VOLUME_SOURCES = [
     "persistentVolumeClaim",
@@ -41,6 +43,19 @@ _VOLUME_SOURCES = [
     "secret",
     "emptyDir",
 ]
+# What the `restricted` standard asks for. Elsewhere it would stop every image that runs as root.
+_RESTRICTED = {
+    "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    "containers": [
+        {
+            "name": "train",
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+    ],
+}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -118,6 +133,7 @@ def _pod(job: Job, settings: Settings, name: str, nodes: int) -> dict[str, Any]:
         command=[*launch, *place, *map(_literal, job.node_arguments(gpus))],
         env=[
             {"name": "JOB_COMPLETION_INDEX", "valueFrom": {"fieldRef": index}},
+            {"name": launcher.VARIABLE, "value": "1"},
             {"name": TOKEN_VARIABLE, "valueFrom": token},
             *(
                 {"name": key, "value": _literal(value)}
@@ -145,8 +161,23 @@ def _pod(job: Job, settings: Settings, name: str, nodes: int) -> dict[str, Any]:
     return pod | {"enableServiceLinks": False}
 
 
-def render(job: Job) -> str:
-    """The job's Secret, Service and Job, for `kubectl create`."""
+def _amended(template: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    where, labels = "kubernetes: pod", template["metadata"]["labels"]
+    patch = Settings(settings.values.get("pod"), ["metadata", "spec"], where).values
+    template = patched(template, patch, where)
+    containers = template["spec"].get("containers", [])
+    if not containers or not all(isinstance(c, dict) and "image" in c for c in containers):
+        raise ConfigError(
+            f"{where}: each of the containers needs `name: train`, to amend the script's "
+            "container, or an image of its own"
+        )
+    if not labels.items() <= template["metadata"].get("labels", {}).items():
+        raise ConfigError(f"{where}: the pods find each other by {' and '.join(labels)}. Keep them")
+    return template
+
+
+def manifests(job: Job, restricted: bool = False) -> list[dict[str, Any]]:
+    """The job's Secret, Service and Job. `restricted` fits the pods to that security standard."""
     settings = Settings(job.scheduler_settings, KEYS, "kubernetes")
     name = settings.text("name", job.name)
     # A pod's host name is this and its index, in at most 63 characters.
@@ -154,14 +185,19 @@ def render(job: Job) -> str:
         raise settings.error("name", "up to 57 small letters, digits and `-`, led by a letter")
     nodes = settings.number("nodes", job.trainer_num + job.server_num if job.trainer_num else 1)
     job.check_nodes(nodes)
-    labels = {"app.kubernetes.io/name": "fleettrain", "app.kubernetes.io/instance": name}
+    labels = {NAME_LABEL: "fleettrain", "app.kubernetes.io/instance": name}
     metadata = _given(name=name, namespace=settings.text("namespace"), labels=labels)
     # The launchers restart the processes. Kubernetes only replaces a pod that was taken away.
-    failed = {"operator": "NotIn", "values": [137, 143]}
+    stopped = {"containerName": "train", "operator": "In", "values": [launcher.TAKEN_AWAY]}
+    failed = {"operator": "NotIn", "values": [launcher.KILLED, launcher.TAKEN_AWAY]}
     replacing = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": "FailJob", "onExitCodes": failed, "onPodConditions": []},  # 1.26 wants both
+        {"action": "Ignore", "onExitCodes": stopped, "onPodConditions": []},  # 1.26 wants both
+        {"action": "FailJob", "onExitCodes": failed, "onPodConditions": []},
     ]
+    pod = patched(_pod(job, settings, name, nodes), _RESTRICTED if restricted else {}, "")
+    template = _amended({"metadata": {"labels": labels}, "spec": pod}, settings)
+    metadata["labels"] = template["metadata"]["labels"]  # a queue, such as Kueue, reads the Job's
     token = job.env.get(TOKEN_VARIABLE) or secrets.token_hex(32)
     service = {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": True}
     indexed_job = {
@@ -170,11 +206,20 @@ def render(job: Job) -> str:
         "parallelism": nodes,
         "backoffLimit": job.max_restarts,
         "podFailurePolicy": {"rules": replacing},
-        "template": {"metadata": {"labels": labels}, "spec": _pod(job, settings, name, nodes)},
+        "template": template,
     }
-    manifests = [
+    return [
         _given(apiVersion="v1", kind="Secret", metadata=metadata, stringData={"token": token}),
         _given(apiVersion="v1", kind="Service", metadata=metadata, spec=service),
         _given(apiVersion="batch/v1", kind="Job", metadata=metadata, spec=indexed_job),
     ]
-    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=10_000)
+
+
+def dump(objects: Iterable[Any]) -> str:
+    """The objects as `kubectl create` takes them."""
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=10_000)
+
+
+def render(job: Job) -> str:
+    """The job's manifests as text."""
+    return dump(manifests(job))
