@@ -1,7 +1,6 @@
 """The files of a published model: in a local folder, or on the Hugging Face Hub."""
 
 import importlib
-import json
 import logging
 import os
 import re
@@ -105,15 +104,3 @@ def _explained(name: str, revision: str | None, error: Exception, errors: Any) -
         "--local-dir FOLDER` on another host, and give that folder in place of the name. The "
         f"client said: {str(error.__cause__ or error).strip().splitlines()[:1]}"
     )
-
-
-def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """The settings in a file of `folder`. Empty if there is no such file."""
-    path = folder / name
-    try:
-        settings = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}. Download or copy it again") from error
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} holds no JSON object. Download or copy it again")
-    return settings

@@ -10,6 +10,7 @@ import paddle
 from fleettrain.compat.loading import mark_loaded
 from fleettrain.compat.tensors import assign
 from fleettrain.core import hub
+from fleettrain.core.published_files import read_json
 from fleettrain.core.weights import linear_weights, listed
 from fleettrain.errors import CheckpointError, ConfigError
 from fleettrain.storage.weight_file import read_file
@@ -24,7 +25,7 @@ class Published:
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         self.source, self.revision, self.name = source, revision, os.fspath(source)
         folder = hub.fetch(source, ["config.json"], revision)
-        self.config = hub.read_json(folder, "config.json")
+        self.config = read_json(folder, "config.json")
         if not self.config:
             raise ConfigError(
                 f"{self.name} has no config.json, so it is no model in Hugging Face's layout. For "
@@ -33,7 +34,7 @@ class Published:
 
     def classes(self) -> list[str] | None:
         """The names of the published head's outputs, unless they are only placeholders."""
-        names = self.config.get("id2label") or dict(enumerate(self.config.get("label_names", ())))
+        names = self.config.get("id2label") or dict(enumerate(self.config.get("label_names") or ()))
         found = [str(names[key]) for key in sorted(names, key=int)]
         return None if found == [f"LABEL_{n}" for n in range(len(found))] else found
 
@@ -41,13 +42,18 @@ class Published:
         """All arrays, under their published names."""
         patterns = [WEIGHTS, _INDEX, "model-*-of-*.safetensors"]
         folder = hub.fetch(self.source, patterns, self.revision)
-        shards = set(hub.read_json(folder, _INDEX).get("weight_map", {}).values())
+        shards = set((read_json(folder, _INDEX).get("weight_map") or {}).values())
         names = [WEIGHTS] if (folder / WEIGHTS).exists() else sorted(shards)
         if not names:
             raise CheckpointError(self._no_weights(folder))
         weights: dict[str, np.ndarray] = {}
-        for name in names:
-            weights |= read_file(folder / Path(name).name)[0]
+        for name in dict.fromkeys(Path(name).name for name in names):
+            weights |= read_file(f"{folder}/{name}")[0]
+        for name, array in weights.items():
+            if name.endswith(".weight") and not (array.ndim and array.size):
+                raise CheckpointError(
+                    f"{name} in {self.name} has the shape {list(array.shape)}. Download it again"
+                )
         return weights
 
     def _no_weights(self, folder: Path) -> str:
@@ -99,6 +105,11 @@ class Published:
                 f"{name} is {list(weights[name].shape)}, not {shape}"
                 for name, shape in wanted.items()
                 if name in weights and list(weights[name].shape) != shape
+            ),
+            *(
+                f"{name} holds {weights[name].dtype}, as if quantized"
+                for name in wanted
+                if name in weights and weights[name].dtype.kind != "f"
             ),
             *(f"{name} has no place" for name in weights if not (name in wanted or is_spare(name))),
         ]

@@ -28,7 +28,8 @@ def naming(source: Published) -> Callable[[str], str]:
             return _in_transformers
         kind = f"a ResNet with {others[0]}"
     elif config.get("architecture") == "resnet50":
-        stated = {key: config.get("pretrained_cfg", {}).get(key, v) for key, v in _IMAGENET.items()}
+        given = config.get("pretrained_cfg") or {}
+        stated = {key: given.get(key, value) for key, value in _IMAGENET.items()}
         if stated != _IMAGENET:
             options = "mean={mean}, std={std}".format(**stated)
             hub.say_once(f"{source.name} expects images read with {options}")

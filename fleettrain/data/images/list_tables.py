@@ -14,6 +14,7 @@ from fleettrain.data.tables.table import TableFiles
 from fleettrain.errors import DataError
 
 _SAMPLE_ROWS = 20
+_LONGEST_PATH = 8192
 _IMAGE = re.compile(r".*(image|img|path|file|photo|picture|图|文件).*|(.*_)?id")
 _LABEL = re.compile(r"labels?|class|class_id|target|category|y|标签|类别")
 _INDEX = re.compile(r"|index|idx|row|(.*[ _])?id|unnamed: 0")
@@ -71,7 +72,7 @@ def read_table(
         stated = _label_column(str(table), others) if label is None else stated
     rows = TableFiles(source, [image, *stated], headerless="give numbers, as in label=1").read()
     for row, path in enumerate(paths := _paths(rows.text(image))):
-        if not path or "\0" in path:
+        if not path or "\0" in path or len(path) > _LONGEST_PATH:
             raise rows.error(row, image, f"{path!r:.200} names no image. Fix or remove the row.")
     columns = [rows.text(name) for name in stated]
     several = len(stated) > 1

@@ -12,8 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 MAX_LIST_ITEMS = 100_000
+#: What pyarrow raises for a value that Python cannot hold, such as the year 10000.
+UNREADABLE = (pa.ArrowException, ValueError, OverflowError, LookupError)
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# A quote that is left open takes the rest, or each later one would be followed to the end again.
+_QUOTED = r"""(?s:'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?)"""
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,][^,]*")
 _NUMBERS = re.compile(r"[-+0-9.e\s]*")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
@@ -30,7 +33,14 @@ def refuse(bad: np.ndarray, column: pa.Array, cause: str) -> None:
     """Raise for the first row that `bad` marks, quoting its value before `cause`."""
     if bad.any():
         row = int(bad.argmax())
-        raise BadCell(row, f"{column[row].as_py()!r:.80} {cause}")
+        raise BadCell(row, f"{_shown(column, row)} {cause}")
+
+
+def _shown(column: pa.Array, row: int) -> str:
+    try:
+        return f"{column[row].as_py()!r:.80}"
+    except UNREADABLE:
+        return f"a value of the type {column.type!s:.80}"
 
 
 def first_failure(count: int, attempt: Callable[[int, int], object]) -> int:
@@ -41,7 +51,7 @@ def first_failure(count: int, attempt: Callable[[int, int], object]) -> int:
         try:
             attempt(low, middle)
             low = middle
-        except pa.ArrowInvalid:
+        except UNREADABLE:
             high = middle
     return low
 
@@ -133,7 +143,7 @@ def numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
         points = np.asarray(pc.match_substring(written, "."))
         refuse(points, written, f"has a point, but decimal={decimal!r}. Use one mark throughout.")
         cleaned = pc.replace_substring(written, decimal, ".")
-    cleaned = pc.utf8_lower(pc.utf8_trim_whitespace(cleaned))
+    cleaned = pc.utf8_lower(pc.utf8_trim_whitespace(validated(cleaned)))
     cleaned = pc.if_else(pc.is_in(cleaned, pa.array(_MISSING)), None, cleaned)
     for word, digit in (("false", "0"), ("true", "1")):
         cleaned = pc.if_else(pc.equal(cleaned, word), digit, cleaned)
@@ -150,7 +160,7 @@ def _cast(column: pa.Array, kind: pa.DataType, written: pa.Array, cause: str) ->
         ) from None
     except pa.ArrowInvalid:
         row = first_failure(len(column), lambda start, stop: column[start:stop].cast(kind))
-        raise BadCell(row, f"{written[row].as_py()!r:.80} {cause}") from None
+        raise BadCell(row, f"{_shown(written, row)} {cause}") from None
 
 
 def lists(column: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray]:
@@ -165,6 +175,7 @@ def lists(column: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray
             return column, np.ones(len(column), np.int64)
         cells = pc.ascii_trim_whitespace(text(column))
         if pc.any(pc.starts_with(cells, "[")).as_py():
+            cells = validated(cells)
             rows = [_items(row, cell, separator) for row, cell in enumerate(cells.to_pylist())]
             column = pa.array(rows, pa.large_list(pa.large_string()))
         else:

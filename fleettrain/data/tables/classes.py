@@ -10,9 +10,10 @@ import numpy as np
 from fleettrain.errors import ConfigError, DataError, suggest
 
 MAX_LABEL = 2**31 - 1
+MAX_NAME = 4096  # characters
 _WHOLE = re.compile(r"(-?[0-9]+)\.0*")
 _EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")  # as numpy and spreadsheets write
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def class_name(label: object) -> str:
@@ -41,7 +42,11 @@ class Classes:
         classes: Sequence[object] | None = None,
     ) -> None:
         self._error, self._stated = error, classes is not None
-        spelt = {label: class_name(label) for label in dict.fromkeys(labels)}
+        distinct = dict.fromkeys(labels)
+        if long := next((label for label in distinct if len(label) > MAX_NAME), None):
+            cause = f"the label is longer than the limit of {MAX_NAME:,} characters"
+            raise error(list(labels).index(long), f"{cause}. Check the label's column.")
+        spelt = {label: class_name(label) for label in distinct}
         self._present = sorted(set(spelt.values()))
         places = {name: place for place, name in enumerate(self._present)}
         self._codes = np.array([places[spelt[label]] for label in labels], np.int64)

@@ -2,6 +2,7 @@
 
 import unicodedata
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -48,9 +49,12 @@ class TableFile(ABC):
 
     def select(self, names: Sequence[str]) -> None:
         """Find the columns to read. Letter case counts only where it tells two apart."""
+        alike_places = defaultdict(list)
+        for place, own in enumerate(self.header):
+            alike_places[fold(own)].append(place)
         for name in names:
-            found = [place for place, own in enumerate(self.header) if own == name]
-            found = found or [p for p, own in enumerate(self.header) if fold(own) == fold(name)]
+            found = alike_places[fold(name)]
+            found = [place for place in found if self.header[place] == name] or found
             if len(found) > 1:
                 raise DataError(f"{self.name} has {len(found)} columns named {name!r}. Rename one.")
             if not found:
@@ -98,9 +102,15 @@ def _letters(name: str) -> str:
 @contextmanager
 def opened(path: Location, ahead: int = 1) -> Iterator[Any]:
     """A file's bytes. Faults while it is open become a `DataError` that names it."""
+    with reading(path), open_bytes(path, ahead) as stream:
+        yield stream
+
+
+@contextmanager
+def reading(path: Location) -> Iterator[None]:
+    """Faults become a `DataError` that names the file."""
     try:
-        with open_bytes(path, ahead) as stream:
-            yield stream
+        yield
     except (DataError, MemoryError):
         raise
     except Exception as error:  # file systems and decoders raise nearly any type

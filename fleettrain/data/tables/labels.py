@@ -31,11 +31,11 @@ def labels(column: pa.Array, dtype: str, decimal: str) -> np.ndarray:
 
 
 def named_labels(column: pa.Array, dtype: str, named: dict[str, int]) -> np.ndarray:
-    distinct = cells.text(column).dictionary_encode()
+    distinct = cells.validated(column).dictionary_encode()
     names, codes = [*map(class_name, distinct.dictionary.to_pylist())], distinct.indices.to_numpy()
     values = np.array([named.get(name, -1) for name in names])[codes]
     if (unknown := values < 0).any():
-        nearest = suggest(names[codes[unknown.argmax()]], named)[:300]
+        nearest = suggest(names[codes[unknown.argmax()]][:100], named)[:300]
         cells.refuse(unknown, column, f"is not one of `classes`. {nearest}")
     return values.astype(dtype)
 
@@ -52,6 +52,11 @@ def kept(column: pa.Array) -> np.ndarray:
     exact = pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)
     if pa.types.is_floating(column.type) or (exact and not column.null_count):
         return column.to_numpy(zero_copy_only=False)
-    if cells.is_text(column.type):
-        return column.to_numpy(zero_copy_only=False)
-    return np.fromiter(column.to_pylist(), object, len(column))
+    try:
+        if cells.is_text(column.type):
+            return column.to_numpy(zero_copy_only=False)
+        return np.fromiter(column.to_pylist(), object, len(column))
+    except cells.UNREADABLE:
+        row = cells.first_failure(len(column), lambda start, stop: column[start:stop].to_pylist())
+        cause = "this is text that is not UTF-8, or a time out of range. Correct or remove the row."
+        raise cells.BadCell(row, cause) from None

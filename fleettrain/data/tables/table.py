@@ -19,8 +19,9 @@ from fleettrain.data.files import BLANK, BOM, Paths, find_files
 from fleettrain.data.remote import Location, RemoteFile
 from fleettrain.data.tables import cells
 from fleettrain.data.tables.file import Piece, TableFile, opened
+from fleettrain.data.tables.json_lines import JsonLines
 from fleettrain.data.tables.records import unpacked
-from fleettrain.data.tables.text_files import HEAD_BYTES, Delimited, JsonLines
+from fleettrain.data.tables.text_files import HEAD_BYTES, Delimited
 from fleettrain.data.tables.typed_files import InMemory, Parquet
 from fleettrain.errors import ConfigError, DataError
 
@@ -153,7 +154,7 @@ class Records:
 
         def split(column: pa.Array) -> list[list[str]]:
             items, lengths = cells.lists(column, separator)
-            values = iter(cells.text(items).to_pylist())
+            values = iter(cells.validated(items).to_pylist())
             return [list(islice(values, length)) for length in lengths.tolist()]
 
         return [row for part in self.map(name, split) for row in part]
@@ -207,6 +208,6 @@ def _open(
     if re.match(rb"\[\s*\{", text):
         raise DataError(f"{path} is one JSON array. Save it as JSON Lines, an object a line.")
     # Also below a comment or a code fence, which is then refused for what it is.
-    if re.match(rb'((//|#|```)[^\n]*\s+)?\{\s*["}]', text):
+    if re.match(rb'((//|#|```)[^\r\n]*[\r\n]\s*)?\{\s*["}]', text):
         return JsonLines(path, gzipped, head)
     return Delimited(path, gzipped, head, wanted, columns, quoted)

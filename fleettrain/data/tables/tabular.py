@@ -253,7 +253,7 @@ def _check_separator(sample: Records, name: str) -> None:
 
     def plain(column: pa.Array) -> list[str]:
         stored = cells.is_list(cells.decoded(column).type)
-        return [""] * len(column) if stored else cells.text(column).to_pylist()
+        return [""] * len(column) if stored else cells.validated(column).to_pylist()
 
     texts = [text.strip() for part in sample.map(name, plain) for text in part]
     if not any("|" in text or text.startswith("[") for text in texts):

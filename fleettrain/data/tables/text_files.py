@@ -1,11 +1,9 @@
-"""CSV, TSV and JSON Lines."""
+"""CSV and TSV."""
 
 import csv
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -166,47 +164,3 @@ def _join(text: np.ndarray, spans: np.ndarray, out: np.ndarray) -> int:
         out[at + length] = NEWLINE
         at += length + 1
     return at
-
-
-class JsonLines(RecordFile):
-    """One object a line. A key that a line lacks is a missing value.
-
-    Python parses it, as pyarrow rounds integers past 2**63 and refuses a column of mixed types.
-    """
-
-    def __init__(self, path: Location, gzipped: bool, head: bytes) -> None:
-        self.path, self.gzipped, self.dialect = path, gzipped, Dialect(ord(" "), False)
-        self.first_byte = len(BOM) * head.startswith(BOM)
-        super().__init__(str(path), [])
-        keys: dict[str, Any] = {}
-        lines = [
-            line for line in re.split(b"[\r\n]", head[self.first_byte :]) if line.strip(b" \t")
-        ]
-        if len(head) == HEAD_BYTES:
-            lines.pop()  # it is cut off
-        for row, line in enumerate(lines):
-            keys.update(self._object(row, line))
-        self.header = list(keys)
-
-    def select(self, names: Sequence[str]) -> None:
-        self.header = self.header or list(names)  # the first line is longer than the head
-        super().select(names)
-
-    def parse(self, text: np.ndarray, spans: np.ndarray, rows: np.ndarray) -> Columns:
-        data = text.tobytes()
-        lines = (data[start:end] for start, end in spans.tolist())
-        objects = list(map(self._object, rows.tolist(), lines))
-        keys = {name: self.header[place] for name, place in self.places.items()}
-        return {n: cells.from_python([o.get(key) for o in objects]) for n, key in keys.items()}
-
-    def _object(self, row: int, line: bytes) -> dict[str, Any]:
-        try:
-            value = json.loads(line.decode())
-        except (ValueError, RecursionError) as error:
-            cause = f"{getattr(error, 'msg', error)}. Each line must be one JSON object, in UTF-8."
-            raise self.error(row, None, cause) from None
-        if not isinstance(value, dict):
-            raise self.error(
-                row, None, f"{value!r:.60} is not a JSON object. Write one object a line"
-            )
-        return value

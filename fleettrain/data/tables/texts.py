@@ -1,6 +1,6 @@
 """Texts in a table, as token ids for `Bert`."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import xxhash
 from fleettrain.core.batch.roles import WEIGHT_KEY
 from fleettrain.core.hub import say_once
 from fleettrain.data.digests import array_signature
+from fleettrain.data.files import MAX_LINE_BYTES
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.sampler import ShardSampler
 from fleettrain.data.tables import cells
@@ -20,7 +21,7 @@ from fleettrain.data.text.masking import PADDING, Masker
 from fleettrain.data.text.tokenizer import Tokenizer, TokenizerSource
 from fleettrain.errors import ConfigError, DataError, check_counts
 
-_CHUNK_ROWS = 4096
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 1 << 20  # the tokenizer takes 100 bytes or more for each
 _MANY_UNKNOWN = 0.05
 
 
@@ -111,7 +112,7 @@ class Texts(Reader):
         self.max_length = max_length or limit
         if paired := len(names) == 2:
             texts = list(zip(texts, rows.text(names[1]), strict=True))
-        chunks = (texts[n : n + _CHUNK_ROWS] for n in range(0, len(texts), _CHUNK_ROWS))
+        chunks = _chunks(texts, rows, names[0])
         self._tokens = Tokenized(chunks, self._tokenizer, self.max_length, paired, words)
         self._pad_id, self.num_cut = self._tokenizer.id_of("pad") or 0, self._tokens.cut
         self._report()
@@ -221,6 +222,20 @@ class Texts(Reader):
                 f"{self._name} was read with {self._tokenizer.name}, whose ids mean other tokens "
                 "than those that the model has learnt. Give tokenizer= the model's own"
             )
+
+
+def _chunks(texts: list[Any], rows: Records, column: str) -> Iterator[list[Any]]:
+    """Texts, pairs or lists of words, as many at a time as the tokenizer should get."""
+    start = size = 0
+    for row, text in enumerate(texts):
+        length = len(text) if isinstance(text, str) else sum(map(len, text))
+        if length > MAX_LINE_BYTES:
+            cause = f"the text is longer than the limit of {MAX_LINE_BYTES >> 20} MiB. Cut it."
+            raise rows.error(row, column, cause)
+        size += length
+        if size > _CHUNK_CHARACTERS or row + 1 in (start + _CHUNK_ROWS, len(texts)):
+            yield texts[start : row + 1]
+            start, size = row + 1, 0
 
 
 def _holds_lists(rows: Records, column: str) -> bool:

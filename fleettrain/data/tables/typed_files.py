@@ -1,6 +1,6 @@
 """Parquet files, and tables in memory."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ import pyarrow.parquet as pq
 
 from fleettrain.data.remote import Location
 from fleettrain.data.tables import cells
-from fleettrain.data.tables.file import Columns, Piece, Segment, TableFile, opened
+from fleettrain.data.tables.column_chunks import column_chunks
+from fleettrain.data.tables.file import Columns, Piece, Segment, TableFile, opened, reading
 from fleettrain.errors import ConfigError, DataError
 
 _CELL_BYTES = 8  # what a value takes once it is decoded, however well it was packed
 _DICTIONARY_BYTES = 2  # a column that packs into less for each row is mostly repeats
+MAX_ROW_BYTES = 64 << 20  # decoded, on average in a row group; a list can pack into next to nothing
 
 
 class Parquet(TableFile):
@@ -24,8 +26,12 @@ class Parquet(TableFile):
     def __init__(self, path: Location) -> None:
         self.path = path
         metadata = _metadata(self)
-        super().__init__(str(path), metadata.schema.to_arrow_schema().names)
-        self._rows = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+        with reading(path):
+            names = metadata.schema.to_arrow_schema().names
+            self._rows = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+            if min(self._rows, default=0) < 0 or sum(self._rows) != metadata.num_rows:
+                raise ValueError("its counts of rows disagree")
+        super().__init__(str(path), names)
 
     def count(self) -> int:
         return sum(self._rows)
@@ -47,14 +53,13 @@ class Parquet(TableFile):
 
     @cached_property
     def _row_bytes(self) -> int:
-        metadata, group = _metadata(self), self._rows.index(max(self._rows))
-        names = {self.header[self.places[name]] for name in self.sized}
-        sizes = (
-            max(chunk.total_uncompressed_size, _CELL_BYTES * chunk.num_values)
-            for chunk in map(metadata.row_group(group).column, range(metadata.num_columns))
-            if {chunk.path_in_schema, chunk.path_in_schema.rsplit(".", 2)[0]} & names
-        )
-        return max(sum(sizes) // self._rows[group], _CELL_BYTES)
+        group = self._rows.index(max(self._rows))
+        return max(_size(self._chunks(group, self.sized)) // self._rows[group], _CELL_BYTES)
+
+    def _chunks(self, group: int, wanted: Iterable[str]) -> list[pq.ColumnChunkMetaData]:
+        names = {self.header[self.places[name]] for name in wanted}
+        with reading(self.path):
+            return column_chunks(_metadata(self), group, names)
 
     def _group(
         self, group: int, first: int, step: int, row_bytes: int
@@ -62,7 +67,13 @@ class Parquet(TableFile):
         total, decoder = self._rows[group], self._decode(group, step)
 
         def load(start: int, rows: np.ndarray | None) -> Columns:
-            batch = next(batch for at, batch in decoder if at == start)
+            try:
+                batch = next(batch for at, batch in decoder if at == start)
+            except MemoryError:  # the metadata tell only of the average row
+                raise DataError(
+                    f"{self.name}: rows {first + start + 1} to {first + min(start + step, total)} "
+                    "do not fit into memory. Cut their longest texts and lists"
+                ) from None
             if start + step >= total:
                 decoder.close()
             batch = batch if rows is None else batch.take(rows)
@@ -76,14 +87,20 @@ class Parquet(TableFile):
         """A row group, `step` rows at a time. The file is opened only once rows are asked for."""
         names = list(dict.fromkeys(self.header[place] for place in self.places.values()))
         metadata, total, local = _metadata(self), self._rows[group], isinstance(self.path, Path)
-        chunks = map(metadata.row_group(group).column, range(metadata.num_columns))
-        repeated = [
-            chunk.path_in_schema
-            for chunk in chunks
-            if chunk.path_in_schema in names
-            and chunk.physical_type == "BYTE_ARRAY"
-            and chunk.total_uncompressed_size < _DICTIONARY_BYTES * total
-        ]
+        chunks = self._chunks(group, self.places)
+        if _size(chunks) > MAX_ROW_BYTES * total:
+            raise DataError(
+                f"{self.where(sum(self._rows[:group]))} or one near it is larger than the limit of "
+                f"{MAX_ROW_BYTES >> 20} MiB. Cut its longest text or list"
+            )
+        with reading(self.path):
+            repeated = [
+                chunk.path_in_schema
+                for chunk in chunks
+                if chunk.path_in_schema in names
+                and chunk.physical_type == "BYTE_ARRAY"
+                and chunk.total_uncompressed_size < _DICTIONARY_BYTES * total
+            ]
         with (
             opened(self.path) as stream,
             pq.ParquetFile(
@@ -98,10 +115,16 @@ class Parquet(TableFile):
             held: list[pa.RecordBatch] = []
             for start in range(0, total, step):
                 while sum(map(len, held)) < min(step, total - start):  # a batch may come short
-                    held.append(next(batches))
+                    if (batch := next(batches, None)) is None:
+                        raise ValueError("it has fewer rows than it says")
+                    held.append(batch)
                 table = pa.Table.from_batches(held)
                 held = table[step:].to_batches() if len(table) > step else []
                 yield start, table[:step]
+
+
+def _size(chunks: list[pq.ColumnChunkMetaData]) -> int:
+    return sum(max(c.total_uncompressed_size, _CELL_BYTES * c.num_values) for c in chunks)
 
 
 @lru_cache(32)  # not kept for every file, as a job may have thousands

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from fleettrain.core import hub
+from fleettrain.core.published_files import read_json
 from fleettrain.data.text import word_lists
 from fleettrain.errors import CheckpointError, ConfigError
 
@@ -73,7 +74,7 @@ class Tokenizer:
         self._json = json.dumps({**spec, "padding": None, "truncation": None}, ensure_ascii=False)
         self._backends = {0: self._build(self._json)}  # by the length that they cut to
         self._backend = self._backends[0]
-        self._special = [t["content"] for t in spec.get("added_tokens", ()) if t.get("special")]
+        self._special = [t["content"] for t in spec.get("added_tokens") or () if t.get("special")]
         # To RoBERTa's, a word after a space is another token than one within a word.
         self._space = " " * (
             "ByteLevel" in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
@@ -85,14 +86,14 @@ class Tokenizer:
             folder = hub.fetch(
                 source, [_FILE, _SETTINGS, "config.json", *word_lists.FILES], revision
             )
-            path, config = folder / _FILE, hub.read_json(folder, "config.json")
-            self._settings = hub.read_json(folder, _SETTINGS)
+            path, config = folder / _FILE, read_json(folder, "config.json")
+            self._settings = read_json(folder, _SETTINGS)
         places = config.get("max_position_embeddings")
-        if places and "roberta" in config.get("model_type", ""):
-            places -= config.get("pad_token_id", 1) + 1
+        if places and "roberta" in (config.get("model_type") or ""):
+            places -= 2 if (pad := config.get("pad_token_id")) is None else pad + 1
         self.max_length = _least(self._settings.get("model_max_length"), places)
         kind = self._settings.get("tokenizer_class") or config.get("tokenizer_class")
-        spec = hub.read_json(path.parent, path.name) or word_lists.read(path.parent, kind)
+        spec = read_json(path.parent, path.name, _FILE) or word_lists.read(path.parent, kind)
         if not spec:
             raise NoTokenizer(
                 f"{self.name} has no tokenizer.json, nor the word lists of BERT or RoBERTa. Give "
@@ -114,9 +115,12 @@ class Tokenizer:
             built = library.Tokenizer.from_str(text)
             return built.compile() if hasattr(built, "compile") else built
         except Exception as error:  # the library raises no narrower type
-            raise CheckpointError(
-                f"cannot read the tokenizer of {self.name}: {error}. Download or copy it again"
-            ) from error
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> CheckpointError:
+        return CheckpointError(
+            f"cannot read the tokenizer of {self.name}: {error}. Download or copy it again"
+        )
 
     def encode(self, rows: Sequence[str | tuple[str, str]], max_length: int = 0) -> list[Any]:
         """The `ids` and `type_ids` of texts or pairs. Cutting shortens a pair's longer text."""
@@ -124,12 +128,18 @@ class Tokenizer:
             cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
             spec = {**json.loads(self._json), "truncation": {**cut, "max_length": max_length}}
             self._backends[max_length] = self._build(json.dumps(spec))
-        return list(self._backends[max_length].encode_batch(list(rows)))
+        return self._encode(self._backends[max_length], rows)
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         """The ids that each word has within a sentence."""
         spaced = [word and self._space + word for word in words]
-        return [row.ids for row in self._backend.encode_batch(spaced, add_special_tokens=False)]
+        return [row.ids for row in self._encode(self._backend, spaced, add_special_tokens=False)]
+
+    def _encode(self, backend: Any, rows: Sequence[Any], **options: bool) -> list[Any]:
+        try:
+            return list(backend.encode_batch(list(rows), **options))
+        except Exception as error:  # some damage shows only now, such as a lost [UNK]
+            raise self._damaged(error) from error
 
     @cached_property
     def ends(self) -> tuple[list[int], list[int]]:

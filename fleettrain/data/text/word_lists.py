@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fleettrain.core import hub
+from fleettrain.core.published_files import read_json, read_text
 from fleettrain.errors import CheckpointError
 
 FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
@@ -21,7 +21,7 @@ def read(folder: Path, tokenizer_class: str | None) -> dict[str, Any] | None:
         return None
     vocab = spec["model"]["vocab"]
     added = {token: vocab[token] for token in special if token in vocab}
-    added |= hub.read_json(folder, "added_tokens.json")
+    added |= read_json(folder, "added_tokens.json")
     tokens = [
         {
             "id": added[token],
@@ -38,10 +38,7 @@ def read(folder: Path, tokenizer_class: str | None) -> dict[str, Any] | None:
 
 
 def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}. Download or copy it again") from error
+    return read_text(path).removesuffix("\n").split("\n")
 
 
 def _ends(vocab: dict[str, int], first: str, last: str, folder: Path) -> dict[str, Any]:
@@ -69,7 +66,7 @@ def _word_piece(folder: Path) -> dict[str, Any]:
 
 
 def _byte_pairs(folder: Path) -> dict[str, Any]:
-    vocab = hub.read_json(folder, "vocab.json")
+    vocab = read_json(folder, "vocab.json")
     merges = [m for m in _lines(folder / "merges.txt") if m and not m.startswith("#version")]
     options = {"add_prefix_space": False, "trim_offsets": True}
     ends = _ends(vocab, "<s>", "</s>", folder)

@@ -138,6 +138,7 @@ class Bert(nn.Layer):
                 f"{source.name} scores words with weights of their own, and Bert only with the "
                 "embeddings. Pass num_classes= or another task="
             )
+        published.check_size(Config.of(config), weights, source.name)
         settings = {**config, **options, "initializer_range": 0}
         model = cls(num_classes, task=chosen, **settings)  # type: ignore[arg-type]
         drawn = config.get("initializer_range", Config.initializer_range)

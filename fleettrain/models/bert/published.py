@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from fleettrain.errors import CheckpointError, ConfigError
-from fleettrain.models.bert.config import TASKS
+from fleettrain.models.bert.config import TASKS, Config
 from fleettrain.models.pretrained import WEIGHTS
 
 _EMBEDDINGS = {
@@ -96,6 +96,19 @@ def plain_names(model_type: str, weights: Mapping[str, np.ndarray]) -> dict[str,
         if f"{head}.decoder.bias" in found:
             found.setdefault(f"{head}.bias", found[f"{head}.decoder.bias"])
     return found
+
+
+def check_size(sizes: Config, weights: Mapping[str, np.ndarray], name: str) -> None:
+    """Refuse a config.json that describes far more than the files hold, before it is built."""
+    rows = sizes.vocab_size + sizes.max_position_embeddings + sizes.type_vocab_size
+    rows += sizes.num_hidden_layers * (4 * sizes.hidden_size + 2 * sizes.intermediate_size)
+    wanted, held = rows * sizes.hidden_size, sum(array.size for array in weights.values())
+    if wanted > 2 * held + 2**20 or sizes.num_hidden_layers > max(len(weights), 100):
+        raise CheckpointError(
+            f"the weights of {name} do not fit Bert as its config.json describes it: that has "
+            f"{sizes.num_hidden_layers:,} layers and {wanted:,} numbers, and the files hold "
+            f"{held:,}. Choose another model, or download it again"
+        )
 
 
 def is_spare(name: str) -> bool:

@@ -81,8 +81,11 @@ def _plain(leaf: Any) -> Any:
 def _cells(array: pa.Array) -> pa.Array:
     if pa.types.is_nested(array.type):
         texts = [json.dumps(item, ensure_ascii=False, default=str) for item in array.to_pylist()]
-    elif pa.types.is_string(array.type) or pa.types.is_binary(array.type):
-        texts = [text and as_text(text) for text in array.cast(pa.string()).to_pylist()]
+    elif pa.types.is_dictionary(array.type):
+        return _cells(array.dictionary_decode())
+    elif "string" in str(array.type) or "binary" in str(array.type):  # each has several layouts
+        raw = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in array.to_pylist())
+        texts = [text and as_text(text) for text in raw]
     else:
         return array
     return pa.array(texts, pa.string())

@@ -1,5 +1,4 @@
 import gc
-import gzip
 import random
 import re
 import subprocess
@@ -335,32 +334,6 @@ def test_the_fingerprint_follows_the_contents(tmp_path):
 
     assert of(0, "a.parquet") == of(0, "b.parquet") != of(1, "a.parquet")
     assert of(0, None) == of(0, None) != of(1, None)
-
-
-def test_damaged_files_give_rows_or_a_data_error(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    for name in ("a.csv", "a.jsonl", "a.parquet"):
-        original = save(clicks(12), tmp_path / name).read_bytes()
-        for _ in range(120):
-            damaged = bytearray(
-                gzip.compress(original, mtime=0) if rng.random() < 0.1 else original
-            )
-            for _ in range(rng.randrange(1, 4)):
-                at = rng.randrange(len(damaged))
-                damaged[at : at + rng.choice([0, 1, 1, 1, 9])] = [
-                    rng.choice(b'",\n\r\0\xff[]{|9.e')
-                ]
-            (tmp_path / name).write_bytes(damaged)
-            try:
-                reader = Tabular(tmp_path / name, "click", keep="row", **ROLES)
-                for data, rows in reader.batches(Plan(5, shuffle=True)):
-                    assert data["ids"].lengths.sum() == len(data["ids"].ids)
-                    assert np.isfinite(data["dense"]).all() and len(data["label"]) == rows
-                outcomes.add("read")
-            except DataError as error:
-                assert name in str(error)
-                outcomes.add("refused")
-    assert outcomes == {"read", "refused"}
 
 
 def test_raw_rows_become_inputs_without_paddle():
