@@ -66,6 +66,9 @@ def submit(job: Job) -> int:
     except Refused as error:
         say(f"the job {cluster.name} was not started: {error}")
         return 1
+    except KeyboardInterrupt:
+        say(f"interrupted. {cluster.advice(f'get job {cluster.name}')} shows whether it exists")
+        return 130
     streams = max(1000, 2 * objects[-1]["spec"]["completions"])
     logs = f"logs -f --prefix --tail=-1 --ignore-errors --max-log-requests={streams}"
     sys.stdout.write(f"job.batch/{cluster.name} created\n")
