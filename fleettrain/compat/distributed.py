@@ -1,5 +1,6 @@
 """Starting Paddle's collectives in the same way under any launcher."""
 
+import math
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,10 @@ from typing import Any
 import paddle
 
 from fleettrain.compat.store import open_store
+from fleettrain.compat.tensors import blank
 from fleettrain.errors import ConfigError, PeerError
 
+PIECE = 1 << 20  # bytes. gloo's 30 s cover a whole message, which on a slow link must be small
 _BACKENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 
 
@@ -82,6 +85,19 @@ class HostCollectives:
             collective(*arguments, True)
         except (RuntimeError, OSError) as error:
             raise PeerError(f"another rank has ended, or a link is down: {error}") from error
+
+
+def broadcast_in_pieces(tensor: paddle.Tensor, source: int) -> None:
+    """`paddle.distributed.broadcast` of a contiguous tensor, for a slow link too."""
+    count, step = math.prod(tensor.shape), PIECE // tensor.element_size()
+    if count <= step or not tensor.place.is_cpu_place():
+        paddle.distributed.broadcast(tensor, source)
+        return
+    flat = blank()
+    flat.get_tensor()._share_data_with(tensor.get_tensor())
+    flat.get_tensor()._set_dims([count])
+    for start in range(0, count, step):
+        paddle.distributed.broadcast(flat._slice(start, min(start + step, count)), source)
 
 
 def start_collectives(

@@ -1,7 +1,4 @@
-"""Trees that travel between ranks in pieces, with no packed copy on either side.
-
-gloo's 30 s cover a whole message, so a large one would fail on a slow link.
-"""
+"""Trees that travel between ranks in pieces, with no packed copy on either side."""
 
 import json
 from collections import defaultdict
@@ -10,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fleettrain.compat.distributed import PIECE
 from fleettrain.utils import tree
-
-PIECE = 1 << 20  # bytes
 
 #: Fills in place, on every rank, an int64 array in which each byte is set by one rank at most.
 Spread = Callable[[np.ndarray], None]

@@ -8,9 +8,11 @@ import tracemalloc
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
+import paddle
 import pytest
 
 from fleettrain import Callback, Trainer
+from fleettrain.compat.distributed import broadcast_in_pieces
 from fleettrain.compat.store import Alerts, Counters
 from fleettrain.distributed import appointment, meetings, messages
 from fleettrain.distributed.collective import join
@@ -23,6 +25,7 @@ from tests import jobs, plain
 from tests.launch.commands import until
 
 ROUNDS, PARCELS = 300, 20
+MATRIX = np.arange(600_600, dtype="float32").reshape(600, 1001)
 
 
 def questions(rank):
@@ -140,8 +143,15 @@ def count_after_mismatches():
     return totals
 
 
+def share_a_matrix():
+    matrix = paddle.to_tensor(MATRIX * join(detect_role(), "cpu").rank)
+    with noted(paddle.distributed, "broadcast") as calls:
+        broadcast_in_pieces(matrix, 2)
+    return matrix.numpy(), len(calls)
+
+
 def scenarios():
-    found = {"counts": count_unevenly(), "parcels": send_parcels()}
+    found = {"counts": count_unevenly(), "parcels": send_parcels(), "matrix": share_a_matrix()}
     found["after mismatches"] = count_after_mismatches()
     found["requests"] = [requests_of_a_meeting(seconds) for seconds in (0.05, 3)]
     with patched(meetings, "_SPARE", 0), patched(meetings, "_PER_SECOND", 0):
@@ -171,6 +181,11 @@ def test_trees_arrive_whole_wherever_the_pieces_are_cut(ranks):
 def test_a_broadcast_needs_a_few_pieces_of_memory_beside_its_result(ranks):
     for _, _, peak, equal in (found["parcels"] for found in ranks):
         assert equal == [True, True] and peak < 4 * messages.PIECE
+
+
+def test_a_large_tensor_is_overwritten_piece_by_piece(ranks):
+    for matrix, pieces in (found["matrix"] for found in ranks):
+        assert np.array_equal(matrix, 2 * MATRIX) and pieces == 3
 
 
 def test_ranks_are_still_woken_after_a_mismatch(ranks):

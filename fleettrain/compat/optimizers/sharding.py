@@ -20,6 +20,7 @@ from paddle.distributed.collective import _get_global_group
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.optimizer import Optimizer
 
+from fleettrain.compat.distributed import broadcast_in_pieces
 from fleettrain.utils.patching import patched
 
 Tensors = list[paddle.Tensor]
@@ -54,7 +55,12 @@ class Shards:
         for rank in shares:
             shares[rank], small = [], defaultdict(list)
             for p in (p for p in parameters if self.owners[p.name] == rank):
-                (small[p.dtype] if math.prod(p.shape) < _SMALL else shares[rank]).append(p)
+                if math.prod(p.shape) < _SMALL:
+                    small[p.dtype].append(p)
+                elif p.place.is_cpu_place():
+                    broadcast_in_pieces(p, rank)
+                else:
+                    shares[rank].append(p)
             for alike in small.values():
                 _broadcast_together(alike, rank)
         self._fleet._sharding_sync_parameters()
@@ -67,7 +73,7 @@ def _broadcast_together(parameters: Tensors, owner: int) -> None:
             flat = paddle.concat([p.reshape([-1]) for p in parameters])
         else:
             flat = paddle.empty([sum(sizes)], parameters[0].dtype)
-        paddle.distributed.broadcast(flat, owner)
+        broadcast_in_pieces(flat, owner)
         for parameter, part in () if own else zip(parameters, flat.split(sizes), strict=True):
             parameter.copy_(part.reshape(parameter.shape), False)
 
