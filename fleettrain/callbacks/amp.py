@@ -111,7 +111,7 @@ class AMP(Callback):
     def on_gradients(self, state: State) -> None:
         if not self._scaling:
             return
-        overflow = state.on_any_rank(not state.gradients_are_finite())
+        overflow = not state.gradients_are_finite()
         unscale(state.gradients(), self.scale)
         if not math.isfinite(state.loss):
             return  # no scale can cure the forward pass, so this is left to stop the run

@@ -164,7 +164,7 @@ class State:
         return self._runtime.gradients()
 
     def gradients_are_finite(self) -> bool:
-        """In `on_gradients`: whether this rank's gradients are free of NaN and infinity."""
+        """In `on_gradients`, on every rank: whether all their gradients are finite."""
         return self._runtime.gradients_are_finite()
 
     def on_any_rank(self, flag: bool) -> bool:

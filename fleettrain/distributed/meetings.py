@@ -8,7 +8,7 @@ from fleettrain.errors import PeerError
 
 STALLED = 0.5  # seconds of waiting after which a rank asks whether the others wait elsewhere
 
-# To wake sleepers takes a new counter, of some 200 bytes that the store never frees. So a small
+# To wake sleepers takes a new counter, of some 220 bytes that the store never frees. So a small
 # job that has met more often than this allows first looks a few times, in case that is enough.
 _SPARE, _PER_SECOND, _SMALL = 100_000, 10, 64
 _PAUSES = [50e-6 * 2**look for look in range(9)]

@@ -157,7 +157,7 @@ class Engine(ABC):
         return []
 
     def gradients_are_finite(self) -> bool:
-        """Whether this worker's gradients are free of NaN and infinity."""
+        """Whether the gradients of all workers that share this update are finite."""
         return all_finite(self.gradients())
 
     def synchronize(self) -> None:

@@ -17,7 +17,7 @@ from fleettrain.compat.store import Alerts, Counters
 from fleettrain.distributed import appointment, meetings, messages
 from fleettrain.distributed.collective import join
 from fleettrain.distributed.environment import detect_role
-from fleettrain.errors import ConfigError
+from fleettrain.errors import ConfigError, NonFiniteError
 from fleettrain.strategies.eager import all_reduce
 from fleettrain.utils import tree
 from fleettrain.utils.patching import patched
@@ -150,6 +150,11 @@ def share_a_matrix():
     return matrix.numpy(), len(calls)
 
 
+class Poison(Callback):
+    def on_gradients(self, state):
+        state.gradients()[0].scale_(np.nan if state.step == 2 else 1)
+
+
 def scenarios():
     found = {"counts": count_unevenly(), "parcels": send_parcels(), "matrix": share_a_matrix()}
     found["after mismatches"] = count_after_mismatches()
@@ -159,6 +164,10 @@ def scenarios():
         found["thrifty requests"] = requests_of_a_meeting(1)
     with pytest.raises(ConfigError, match=r"step's sum .* while rank 1 is at a barrier in fit"):
         meetings_of_each_step(trouble=call_alone)
+    with pytest.raises(NonFiniteError, match="gradients are not finite at step 3"):
+        Trainer(plain.mlp(), callbacks=[Poison()] * (detect_role().rank == 1)).fit(
+            plain.classes(), batch_size=2
+        )
     found["late"] = meetings_of_each_step(trouble=be_late)
     with patched(appointment, "_PATIENCE", 25):
         found["plain"], found["overlapped"] = map(meetings_of_each_step, (False, True))

@@ -80,6 +80,11 @@ class EagerEngine(Engine):
                 update.started = started.get(update.optimizer, set())
                 stack.enter_context(update.training())
             stack.enter_context(self.exchange.training(dense, self.updates))
+            # Each worker has only its part of a table's gradients, and a hook may change its own.
+            group, shared = self.state.group, self.exchange.adds_gradients and not tables
+            self._finite_alike = group.size == 1 or (
+                shared and not group.count(not self.context.hooks.keep_finite)[0]
+            )
             yield
 
     def evaluating(self) -> AbstractContextManager[None]:
@@ -144,7 +149,7 @@ class EagerEngine(Engine):
         if loss.weight == 0:
             state.skip_update()
         if not state.skipped:
-            self.check_finite(loss.value, self._gradients_are_finite())
+            self.check_finite(loss.value, self.gradients_are_finite())
             with hooks.around("around_update"):
                 if self.placement.tables:  # first, as it may clip the dense gradients too
                     self.placement.tables.update(1 / self.exchange.scale)
@@ -220,19 +225,9 @@ class EagerEngine(Engine):
 
     def gradients_are_finite(self) -> bool:
         tables = self.placement.tables
-        return (not tables or tables.gradients_are_finite()) and self._dense_are_finite()
-
-    def _dense_are_finite(self) -> bool:
-        return all_finite(self._dense_gradients()) if self._finite is None else self._finite
-
-    def _gradients_are_finite(self) -> bool:
-        tables = self.placement.tables  # each worker has only its own part of their gradients
-        if tables and self.on_any_rank(not tables.gradients_are_finite()):
-            return False
-        finite = self._dense_are_finite()
-        if self.state.group.size == 1 or self.exchange.adds_gradients:
-            return finite
-        return not self.on_any_rank(not finite)
+        finite = all_finite(self._dense_gradients()) if self._finite is None else self._finite
+        finite = finite and (not tables or tables.gradients_are_finite())
+        return finite if self._finite_alike else not self.on_any_rank(not finite)
 
     def _clear_gradients(self) -> None:
         self._finite = None
