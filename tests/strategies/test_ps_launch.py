@@ -11,12 +11,17 @@ import pytest
 
 from fleettrain import Callback, Trainer
 from fleettrain.strategies import ParameterServer
+from fleettrain.strategies.eager.exchange import Exchange
 from tests import jobs
-from tests.distributed.test_waiting import freeze_in_backward
 from tests.sparse.towers import Towers, rows
 from tests.strategies import ps_jobs
 
 QUICK = {"FLEETTRAIN_PEER_TIMEOUT": "6"}
+
+
+def freeze_in_backward():
+    """By then the other workers are inside gloo, where no exception reaches them."""
+    Exchange.backward = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def await_output(processes, text):
