@@ -17,3 +17,8 @@ def paddle_generators_kept() -> Iterator[None]:
         cpu.set_state(on_cpu)
         if on_device and paddle.get_device() == device:
             paddle.set_rng_state(on_device)
+
+
+def drawn_seed() -> int:
+    """62 bits from the CPU's generator, so they follow `paddle.seed` and a recomputation."""
+    return paddle.base.core.default_cpu_generator().random() >> 2

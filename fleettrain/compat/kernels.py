@@ -1,15 +1,17 @@
 """What a kernel of our own needs from Paddle: its oneDNN, bare memory, and whether it is traced."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle.base.dygraph import base
+from paddle.jit.sot import psdb
 
 _CPU = paddle.CPUPlace()
 _DTYPES = {"float32": paddle.float32, "bfloat16": paddle.bfloat16, "uint8": paddle.uint8}
-_simulated = getattr(base, "in_sot_simulation_mode", bool)  # Paddle 3 traces bytecode
 
 
 def bundled_onednn() -> ctypes.CDLL | None:
@@ -25,11 +27,34 @@ def empty(shape: Sequence[int], dtype: str = "float32") -> paddle.Tensor:
     return paddle._C_ops.empty(shape, _DTYPES[dtype], _CPU)
 
 
+def shrunk(tensor: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
+    """Give a tensor from `empty` another shape, of no more values, in the same memory."""
+    tensor.get_tensor()._set_dims(shape)
+    return tensor
+
+
+@functools.cache
+def bundled_sgemm() -> Any:
+    """`cblas_sgemm` of the MKL that Paddle loads when it needs it. None for a build without."""
+    path = os.path.join(os.path.dirname(paddle.__file__), "libs", "libmklml_intel.so")
+    if not os.path.exists(path):
+        return None
+    sgemm = ctypes.CDLL(path).cblas_sgemm
+    size, matrix = ctypes.c_int, (ctypes.c_void_p, ctypes.c_int)
+    sgemm.argtypes = [*[size] * 6, ctypes.c_float, *matrix, *matrix, ctypes.c_float, *matrix]
+    return sgemm
+
+
 def is_traced() -> bool:
-    """Whether the calling code is being turned into a graph."""
-    return not paddle.in_dynamic_mode() or base.in_to_static_mode() or _simulated()
+    """Whether the calling code is being turned into a graph, from its source or its bytecode."""
+    return psdb.in_sot() or not paddle.in_dynamic_mode() or base.in_to_static_mode()
 
 
 def has_hooks(layer: paddle.nn.Layer) -> bool:
     """Whether calling `layer` does anything besides its class's `forward`."""
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in vars(layer)
+
+
+def epsilon_of(norm: paddle.nn.Layer) -> float:
+    """What a normalisation layer adds to the variance."""
+    return norm._epsilon

@@ -1,6 +1,7 @@
 """Paddle's CPU threads, which have no public setting once it is imported."""
 
 import ctypes
+import functools
 import os
 from contextlib import suppress
 
@@ -11,7 +12,13 @@ def set_threads(count: int) -> None:
     core.set_num_threads(count)
 
 
+@functools.cache
+def openmp() -> ctypes.CDLL:
+    """The library whose threads MKL uses. So does oneDNN, though it was linked against GNU's."""
+    return ctypes.CDLL("libiomp5.so", os.RTLD_NOLOAD)
+
+
 def set_spinning(spin: bool) -> None:
     """Whether the calling thread's idle helpers spin, as by default, or sleep."""
     with suppress(OSError):  # only the builds with MKL have Intel's OpenMP
-        ctypes.CDLL("libiomp5.so", os.RTLD_NOLOAD).kmp_set_blocktime(200 if spin else 0)
+        openmp().kmp_set_blocktime(200 if spin else 0)

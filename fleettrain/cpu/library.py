@@ -6,7 +6,7 @@ import threading
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
-from fleettrain.compat.kernels import bundled_onednn
+from fleettrain.compat.kernels import bundled_onednn, bundled_sgemm
 from fleettrain.cpu import tuning
 
 UNIMPLEMENTED = 3
@@ -31,8 +31,8 @@ def _has(instructions: int) -> bool:
 
 @functools.cache
 def available() -> bool:
-    """Whether Paddle came with oneDNN, and this CPU has AVX2."""
-    return _has(_AVX2)
+    """Whether Paddle came with oneDNN and MKL, and this CPU has AVX2."""
+    return _has(_AVX2) and bundled_sgemm() is not None
 
 
 def has_bfloat16() -> bool:

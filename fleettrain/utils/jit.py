@@ -5,10 +5,6 @@ files, and unpickles what it finds in a folder, whoever can write there.
 """
 
 import contextlib
-import functools
-import os
-import stat
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +12,8 @@ from typing import Any
 import numba
 from numba.core import caching, registry
 from numba.core.runtime import rtsys
+
+from fleettrain.utils.kernel_cache import cache_folder, checksum, make_private
 
 
 class _Kernel(registry.CPUDispatcher):
@@ -46,7 +44,7 @@ def jit(*types: Any, uses: Path | None = None, **options: Any) -> Callable[..., 
         kernel.__class__ = _Kernel
         source = Path(function.__code__.co_filename).absolute()
         if source.is_file() and (folder := cache_folder(source.parent)):
-            version = _checksum(source.parent) + (_checksum(uses) if uses else "")
+            version = checksum(source.parent) + (checksum(uses) if uses else "")
             kernel._cache = _cache(function, folder, version)
         if types:
             kernel.compile(types)
@@ -58,41 +56,6 @@ def jit(*types: Any, uses: Path | None = None, **options: Any) -> Callable[..., 
 
 #: For the small functions that kernels call. They become part of the kernel, and of its cache.
 inline = numba.njit(inline="always")
-
-
-def cache_folder(sources: Path) -> Path | None:
-    """A folder for the kernels of `sources` that this user alone can write, if there is one."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = f"fleettrain-{os.geteuid()}-{zlib.crc32(bytes(sources)):08x}"
-    parents = [numba.config.CACHE_DIR, sources / "__pycache__", os.path.join(home, "numba")]
-    for parent in filter(None, parents):
-        if str(parent).startswith("~"):  # a user without a home
-            continue
-        with contextlib.suppress(OSError):
-            folder = Path(os.path.realpath(parent), name)
-            if _make_private(folder) and os.access(folder, os.W_OK):
-                return folder
-    return None
-
-
-def _make_private(folder: Path) -> bool:
-    """Make `folder`. False if another user could write in it, or put another in its place."""
-    hidden = False  # whether a folder above keeps everyone else out
-    for path in [*reversed(folder.parents), folder]:
-        if not os.path.lexists(path):
-            path.mkdir(0o700 if path == folder else 0o755, exist_ok=True)
-        found = path.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid not in (0, os.geteuid()):
-            return False
-        if found.st_mode & 0o022 and not (hidden or found.st_mode & stat.S_ISVTX):
-            return False
-        hidden = hidden or not found.st_mode & 0o077
-    return not found.st_mode & 0o077
-
-
-@functools.cache
-def _checksum(sources: Path) -> str:
-    return f"{zlib.crc32(b''.join(map(Path.read_bytes, sorted(sources.glob('*.py'))))):08x}"
 
 
 def _cache(function: Callable[..., Any], folder: Path, version: str) -> Any:
@@ -116,7 +79,7 @@ def _cache(function: Callable[..., Any], folder: Path, version: str) -> Any:
             # numba would first load its whole compiler, in 0.4 s. A kernel needs only the runtime.
             rtsys.initialize(context)
             try:
-                return self._load_overload(types, context) if _make_private(folder) else None
+                return self._load_overload(types, context) if make_private(folder) else None
             except Exception:  # a file that was cut short, as by a power cut
                 with contextlib.suppress(OSError):
                     self.flush()
@@ -124,7 +87,7 @@ def _cache(function: Callable[..., Any], folder: Path, version: str) -> Any:
 
         def save_overload(self, *arguments: Any) -> None:
             with contextlib.suppress(Exception):  # as on a full disk
-                if _make_private(folder):
+                if make_private(folder):
                     super().save_overload(*arguments)
 
     # With NUMBA_CACHE_LOCATOR_CLASSES numba chooses the folder itself, or finds none.

@@ -3,7 +3,6 @@ import re
 import runpy
 from pathlib import Path
 
-import numba
 import pytest
 
 import fleettrain
@@ -21,14 +20,14 @@ def following(x):
 
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/none")
     (tmp_path / "kernels.py").write_text(SOURCE)
     return tmp_path
 
 
 def came_from_the_cache(sources):
-    jit._checksum.cache_clear()
+    jit.checksum.cache_clear()
     kernel = runpy.run_path(str(sources / "kernels.py"), run_name=__name__)["following"]
     assert kernel(1) == 2
     return bool(kernel.stats.cache_hits)
@@ -61,7 +60,7 @@ def test_a_folder_that_others_could_replace_is_passed_over(sources, monkeypatch,
     shared.mkdir()
     try:
         shared.chmod(mode)
-        monkeypatch.setattr(numba.config, "CACHE_DIR", str(shared))
+        monkeypatch.setenv("NUMBA_CACHE_DIR", str(shared))
         assert jit.cache_folder(sources).parent == (shared if used else sources / "__pycache__")
     finally:
         for folder in [*shared.iterdir(), shared]:

@@ -28,7 +28,7 @@ _AMSGRAD = "amsgrad" in inspect.signature(Adam).parameters
 _NO_SLOT, _OFF = ([None], [False]) if _AMSGRAD else ([], [])
 
 
-def _speed(parameter: paddle.Tensor) -> Any:
+def speed_of(parameter: paddle.Tensor) -> Any:
     """The parameter's own factor on the learning rate."""
     return parameter.optimize_attr.get("learning_rate", 1.0)
 
@@ -41,8 +41,8 @@ def _adam(optimizer: Optimizer, parameters: Tensors) -> Kernel:
     )
     state = [first, second, *_NO_SLOT, *powers, None]
     applies = getattr(optimizer, "_apply_decay_param_fun", None) or (lambda name: True)
-    speeds = [_speed(p) for p in parameters]
-    decayed = [(p, _speed(p)) for p in parameters if type(optimizer) is AdamW and applies(p.name)]
+    speeds = [speed_of(p) for p in parameters]
+    decayed = [(p, speed_of(p)) for p in parameters if type(optimizer) is AdamW and applies(p.name)]
     others = set(speeds) - {1.0}
 
     def update(gradients: Tensors, rate: paddle.Tensor) -> None:
@@ -84,7 +84,8 @@ def _sgd(optimizer: Optimizer, parameters: Tensors) -> Kernel:
 _KERNELS = {Adam: _adam, AdamW: _adam, Momentum: _momentum, SGD: _sgd}
 
 
-def _is_plain(optimizer: Optimizer, parameters: Tensors, gradients: Tensors) -> bool:
+def is_plain(optimizer: Optimizer, parameters: Tensors, gradients: Tensors) -> bool:
+    """Whether `optimizer.step()` would do no more than the kernels here."""
     names = ["_beta1", "_beta2", "_epsilon"] + ["_weight_decay"] * (type(optimizer) is AdamW)
     numbers = [getattr(optimizer, name, 0.0) for name in names]  # each may be a tensor
     return (
@@ -96,8 +97,8 @@ def _is_plain(optimizer: Optimizer, parameters: Tensors, gradients: Tensors) -> 
         and getattr(optimizer, "_lr_ratio", None) is None
         and all(isinstance(number, float) for number in numbers)
         and all(p.dtype == paddle.float32 and p.regularizer is None for p in parameters)
-        and all(isinstance(_speed(p), int | float) for p in parameters)
-        and (_KERNELS[type(optimizer)] is _adam or all(_speed(p) == 1.0 for p in parameters))
+        and all(isinstance(speed_of(p), int | float) for p in parameters)
+        and (_KERNELS[type(optimizer)] is _adam or all(speed_of(p) == 1.0 for p in parameters))
         and not any(g.is_selected_rows() for g in gradients)
     )
 
@@ -130,7 +131,7 @@ def direct_update(
     """A function of the gradients that stands in for `optimizer.step()`, if there is one."""
     if paddle.__version__ not in TESTED:
         return None
-    if not parameters or not _is_plain(optimizer, parameters, gradients):
+    if not parameters or not is_plain(optimizer, parameters, gradients):
         return None
     create_state(optimizer, parameters)
     kernel = _KERNELS[type(optimizer)](optimizer, parameters)

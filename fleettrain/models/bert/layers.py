@@ -6,6 +6,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional as F
 
+from fleettrain.cpu.attention import attention
+from fleettrain.cpu.fusion import add_and_norm, chain, dropout_rate, worth_it
 from fleettrain.models.bert.config import Config
 from fleettrain.models.bert.tokens import Tokens
 
@@ -47,10 +49,10 @@ class Embeddings(nn.Layer):
         self.norm, self.dropout = _norm(config), nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        x = self.words(ids) + self.positions(positions)
+        x, last = self.words(ids), self.positions(positions)
         if self.types is not None:
-            x = x + self.types(types)
-        return self.dropout(self.norm(x))
+            x, last = x + last, self.types(types)
+        return chain(add_and_norm(self.norm, x, None, last), [self.dropout])
 
 
 class Attention(nn.Layer):
@@ -67,12 +69,23 @@ class Attention(nn.Layer):
         self.norm = _norm(config)
 
     def forward(self, x: Tensor, tokens: Tokens, context: Tensor, context_tokens: Tokens) -> Tensor:
-        queries = tokens.grouped(self.query(x) * self.head_width**-0.5)
-        keys = context_tokens.grouped(self.key(context))
-        values = context_tokens.grouped(self.value(context))
-        biases = context_tokens.biases
+        key, value = chain(context, [self.key]), chain(context, [self.value])
+        mixed = self.mix(chain(x, [self.query]), key, value, tokens, context_tokens)
+        return add_and_norm(self.norm, x, self.dropout, chain(mixed, [self.output]))
+
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, context: Tokens
+    ) -> Tensor:
+        """For each of `tokens`, its heads' weighted means of the `context`'s values."""
+        if tokens.lengths is not None and context.lengths is not None:
+            rate = dropout_rate(self.score_dropout)
+            if rate is not None and worth_it(query, key, value):
+                lengths = tokens.lengths, context.lengths
+                return attention(query, key, value, *lengths, self.heads, rate)
+        queries = tokens.grouped(query * self.head_width**-0.5)
+        keys, values, biases = context.grouped(key), context.grouped(value), context.biases
         mixed = [self.attend(queries[n], keys[n], values[n], biases[n]) for n in range(len(keys))]
-        return self.norm(x + self.dropout(self.output(tokens.ungrouped(mixed))))
+        return tokens.ungrouped(mixed)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         """One group of rows, each [rows, length, features]."""
@@ -97,7 +110,8 @@ class Dense(nn.Layer):
         self.dropout, self.norm = nn.Dropout(config.hidden_dropout_prob), _norm(config)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x + self.dropout(self.down(self.activation(self.up(x)))))
+        change = chain(x, [self.up, self.activation, self.down])
+        return add_and_norm(self.norm, x, self.dropout, change)
 
 
 class BertBlock(nn.Layer):
@@ -128,7 +142,8 @@ class TextHead(nn.Layer):
         self.dropout, self.output = nn.Dropout(rate), _linear(config, config.hidden_size, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(self.activation(self.dense(self.input_dropout(x)))))
+        x = chain(x, [self.input_dropout, self.dense, self.activation])
+        return chain(x, [self.dropout, self.output])
 
 
 class TagHead(nn.Layer):
@@ -143,7 +158,7 @@ class TagHead(nn.Layer):
         self.output = _linear(config, config.hidden_size, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(x))
+        return chain(x, [self.dropout, self.output])
 
 
 class WordHead(nn.Layer):
@@ -161,5 +176,5 @@ class WordHead(nn.Layer):
         self.bias = self.create_parameter([config.vocab_size], is_bias=True)
 
     def forward(self, x: Tensor, words: Tensor) -> Tensor:
-        x = self.norm(self.activation(self.dense(x)))
+        x = self.norm(chain(x, [self.dense, self.activation]))
         return paddle.matmul(x, words, transpose_y=True) + self.bias

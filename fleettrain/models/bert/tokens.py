@@ -18,6 +18,8 @@ _WORTH_A_GROUP = 1024
 class Tokens(Protocol):
     """Some tokens of each row. Their values have a last axis of features."""
 
+    #: How many each row has, if they lie end to end.
+    lengths: np.ndarray | None
     #: For each group, [rows, 1, 1, length] to add to attention scores; None without padding.
     biases: list[Tensor | None]
 
@@ -37,6 +39,7 @@ class Groups:
     """
 
     def __init__(self, lengths: np.ndarray, groups: list[np.ndarray]) -> None:
+        self.lengths: np.ndarray | None = lengths
         starts = lengths.cumsum() - lengths
         self._shapes, self.biases, sources, real = [], [], [], []
         for rows in groups:
@@ -127,6 +130,7 @@ class Padded:
 
     def __init__(self, mask: Tensor) -> None:
         self._real = (mask != 0).astype("float32")
+        self.lengths: np.ndarray | None = None
         self.biases: list[Tensor | None] = [((1 - self._real) * _HIDDEN).unsqueeze([1, 2])]
         self.every: Tokens = self
         self.first: Tokens = self

@@ -7,12 +7,20 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from fleettrain.cpu.fusion import chain
 from fleettrain.errors import ConfigError, DataError, suggest
 
 
 def joined(vectors: Tensor, dense: Tensor) -> Tensor:
     features = vectors.flatten(1)
     return paddle.concat([features, dense], 1) if dense.shape[1] else features
+
+
+class FeedForward(nn.Sequential):
+    """A `Sequential` whose layers are fused on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return chain(x, self)
 
 
 def mlp(sizes: Sequence[int], dropout: float, outputs: int | None = None) -> nn.Sequential:
@@ -24,7 +32,7 @@ def mlp(sizes: Sequence[int], dropout: float, outputs: int | None = None) -> nn.
         # One sublayer either way, so that the weights have the same names with dropout.
         after = nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU()
         layers += [nn.Linear(*pair), after]
-    return nn.Sequential(*layers, *([nn.Linear(sizes[-1], outputs)] if outputs else []))
+    return FeedForward(*layers, *([nn.Linear(sizes[-1], outputs)] if outputs else []))
 
 
 def click_loss(logit: Tensor, label: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor, nn
 
+from fleettrain.cpu.fusion import chain
 from fleettrain.errors import check_counts
 from fleettrain.models.ctr.features import check_shapes, click_loss, joined, mlp, widened
 from fleettrain.models.embedding import SparseEmbedding
@@ -113,5 +114,5 @@ class DCN(MultiSlotCTR):
     def _logit(self, dense: Tensor, rows: Tensor) -> Tensor:
         crossed = features = joined(rows, dense)
         for layer in self.cross:
-            crossed = features * layer(crossed) + crossed
+            crossed = features * chain(crossed, [layer]) + crossed
         return self.deep(crossed)

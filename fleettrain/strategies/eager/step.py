@@ -10,7 +10,7 @@ import paddle
 from fleettrain.compat.buffers import values_of
 from fleettrain.compat.optimizers.state import joined_state, split_state
 from fleettrain.compat.reading import numbers
-from fleettrain.compat.tensors import all_finite, queued_squared_norm
+from fleettrain.compat.tensors import queued_squared_norm
 from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
@@ -225,7 +225,8 @@ class EagerEngine(Engine):
 
     def gradients_are_finite(self) -> bool:
         tables = self.placement.tables
-        finite = all_finite(self._dense_gradients()) if self._finite is None else self._finite
+        if (finite := self._finite) is None:
+            finite = all(update.gradients_are_finite() for update in self._moving())
         finite = finite and (not tables or tables.gradients_are_finite())
         return finite if self._finite_alike else not self.on_any_rank(not finite)
 

@@ -1,5 +1,6 @@
 """Applying dense gradients."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,8 +9,9 @@ import paddle
 
 from fleettrain.compat.optimizers.direct_update import direct_update
 from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state, parameters_of
-from fleettrain.compat.tensors import gradient, zero_gradient
+from fleettrain.compat.tensors import all_finite, gradient, zero_gradient
 from fleettrain.cpu import tuning
+from fleettrain.cpu.update import FusedUpdate, fused_update, squared_norm
 from fleettrain.strategies.engine import Context
 
 #: Computes the gradients again and returns the loss, for an optimizer that searches.
@@ -41,6 +43,12 @@ class Update:
         """The gradients that `apply` would use."""
         return [found for p in self.parameters if (found := gradient(p)) is not None]
 
+    def gradients_are_finite(self) -> bool:
+        """Whether the dense ones of those are free of NaN and infinity."""
+        if isinstance(self._direct, FusedUpdate):
+            return math.isfinite(squared_norm(g for g in self.gradients() if g.is_dense()))
+        return all_finite(self.gradients())
+
     def apply(self, closure: Closure) -> None:
         """Clip the gradients, and move the parameters."""
         if isinstance(self.optimizer, paddle.optimizer.LBFGS):
@@ -53,7 +61,8 @@ class Update:
             moved = [p for p, has in zip(self.parameters, present, strict=True) if has]
             self.started.update(p.name for p in moved)
             if tuning.enabled():
-                self._direct = direct_update(self.optimizer, moved, gradients)
+                fused = fused_update(self.optimizer, moved, gradients)
+                self._direct = fused or direct_update(self.optimizer, moved, gradients)
         if self._direct:
             self._direct(gradients)
         else:

@@ -1,0 +1,76 @@
+"""The fused update against the optimizer's own `step` in float64."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.optimizer import SGD, Adam, AdamW, Momentum
+from paddle.regularizer import L1Decay, L2Decay
+
+from fleettrain.cpu import rules, update
+
+pytestmark = pytest.mark.skipif(not rules.usable(), reason="needs the oneDNN of Linux on x86")
+SHAPES = [(400, 331), (7,), (1,), (33, 5)]
+FUSED = {
+    "Adam": (Adam, {"beta1": 0.8, "epsilon": 1e-3}),
+    "Adam with L2": (Adam, {"weight_decay": L2Decay(0.5), "grad_clip": nn.ClipGradByValue(0.5)}),
+    "AdamW": (AdamW, {"weight_decay": 0.5, "grad_clip": nn.ClipGradByGlobalNorm(2.0)}),
+    "AdamW within its bound": (AdamW, {"grad_clip": nn.ClipGradByGlobalNorm(1e4)}),
+    "Momentum": (Momentum, {"weight_decay": 0.1, "grad_clip": nn.ClipGradByGlobalNorm(99.0)}),
+    "Nesterov": (Momentum, {"momentum": 0.7, "use_nesterov": True}),
+}
+
+
+def built(kind, options, dtype, shapes=SHAPES):
+    rng, parameters = np.random.default_rng(0), []
+    for shape in shapes:
+        parameters.append(paddle.create_parameter(shape, dtype))
+        parameters[-1].set_value(rng.standard_normal(shape, np.float32).astype(dtype))
+    parameters[-1].need_clip = False
+    if kind is AdamW:
+        parameters[1].optimize_attr = {"learning_rate": 3.0}
+        options = {**options, "apply_decay_param_fun": parameters[2].name.__ne__}
+    return kind(0.05, parameters=parameters, **options), parameters
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_the_steps_are_the_optimizers_own(name):
+    (ours, found), (plain, wanted) = (built(*FUSED[name], each) for each in ("float32", "float64"))
+    rng, fused = np.random.default_rng(1), update.fused_update(ours, found, found)
+    for step in range(4):
+        arrays = [rng.standard_normal(shape, np.float32) for shape in SHAPES]
+        fused([paddle.to_tensor(array.T.copy()).T for array in arrays])
+        for parameter, array in zip(wanted, arrays, strict=True):
+            (parameter * paddle.to_tensor(array, "float64")).sum().backward()
+        plain.step()
+        plain.clear_grad()
+        for optimizer in (ours, plain):
+            optimizer.set_lr(0.01 * (step + 1))
+    states = ours.state_dict().values(), plain.state_dict().values()
+    for got, expected in [*zip(found, wanted, strict=True), *zip(*states, strict=True)]:
+        # Adam divides by a gradient that L2 decay may all but cancel.
+        close = np.isclose(got.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5)
+        assert close.mean() > 0.9999
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shapes"),
+    [
+        (Adam, {}, SHAPES[1:]),
+        (Adam, {"weight_decay": L1Decay(0.1)}, SHAPES),
+        (Momentum, {"weight_decay": L1Decay(0.1)}, SHAPES),
+        (SGD, {}, SHAPES),
+    ],
+)
+def test_small_models_and_other_rules_are_left_to_paddle(kind, options, shapes):
+    optimizer, parameters = built(kind, options, "float32", shapes)
+    assert update.fused_update(optimizer, parameters, parameters) is None
+
+
+def test_the_norm_counts_every_value():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(size, np.float32) for size in (1, 2**14, 2**15 + 3)]
+    wanted = sum((array.astype(np.float64) ** 2).sum() for array in arrays)
+    assert update.squared_norm(map(paddle.to_tensor, arrays)) == pytest.approx(wanted, rel=1e-6)
+    arrays[-1][-1] = np.nan
+    assert np.isnan(update.squared_norm(map(paddle.to_tensor, arrays)))
