@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fleettrain.core.ragged import Ragged
+from fleettrain.data.frames import columns_of, reordering
 from fleettrain.data.tables.inputs import RawRows, to_inputs
 from fleettrain.data.tables.text_inputs import TextRequest
 from fleettrain.data.text.tokenizer import Tokenizer
@@ -140,7 +141,11 @@ class Export:
                 f"{self._files} takes the inputs {list(entries)}, and has {list(inputs)}. Pass "
                 "each of them by name"
             )
-        return {name: _array(inputs[name], **entry) for name, entry in entries.items()}
+        arrays = {name: _array(inputs[name], **entry) for name, entry in entries.items()}
+        for name, learned in self.manifest.get("columns", {}).items():
+            if places := reordering(columns_of(inputs[name]), learned):
+                arrays[name] = arrays[name].take(places, 1)
+        return arrays
 
 
 def _array(value: Any, name: str, dtype: str, shape: list[int | None]) -> np.ndarray:

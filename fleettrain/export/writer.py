@@ -14,6 +14,7 @@ from fleettrain.core.batch.roles import Roles
 from fleettrain.core.batch.seen import type_name
 from fleettrain.core.objective import Objective
 from fleettrain.core.state import State
+from fleettrain.data.probing import named_fields
 from fleettrain.errors import ConfigError
 from fleettrain.export import increments
 from fleettrain.export.files import FORMAT, WEIGHTS, Files, checksum
@@ -67,6 +68,9 @@ def export(
     if reader := vocabulary.get("inputs") or vocabulary.get("pictures") or texts:
         fields = raw_fields(inputs, objective.fields.forward.positional, reader)
         extra["raw"] = {"reader": reader, "fields": fields}
+    if frames := vocabulary.get("frames"):
+        specs = {name: spec for name, spec in named_fields(inputs) if spec}
+        extra["columns"] = {specs[name].name: frames[name] for name in specs if name in frames}
     state.on_main(lambda: _write(model, roles, inputs, Files(path), since, extra, tokenizer))
 
 

@@ -251,3 +251,29 @@ def test_binary_cross_entropy_refuses_other_labels_than_0_to_1(wrong):
     trainer = Trainer(nn.Linear(6, 1), loss=nn.BCEWithLogitsLoss())
     with pytest.raises(DataError, match=f"but one is {wrong}"):
         trainer.fit((X[:4, 0], np.array([0, 0, 0, wrong])), batch_size=2, shuffle=False)
+
+
+def pairwise(output, label):
+    score = output[:, 0]
+    gains = (label[:, 0].unsqueeze(1) - label[:, 0]).sign()
+    return F.softplus(
+        gains * (score.detach() - score.unsqueeze(1)) + output[:, :1] * label.T[:1]
+    ).mean()
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_column_never_meets_a_vector_of_labels_by_mistake(in_step):
+    def fit(loss):
+        model = losses.Stepping(loss) if in_step else plain.mlp()
+        trainer = Trainer(model, loss=None if in_step else loss, progress=False)
+        return trainer.fit((X[:, 0], LABELS["values"][:, 0]))
+
+    for loss in [
+        lambda o, y: F.mse_loss(o[:, :1], y[:, 0]),
+        lambda o, y: (2 * y[:, 1].astype("float32") - o[:, :1]).abs().mean(),
+        lambda o, y: (o[:, :1].square() * (y[:, 0] > 0).astype("float32")).mean(),
+        *[lambda o, y: F.l1_loss(o[:, 0], y[:, :1])] * (not in_step),
+    ]:
+        with pytest.raises(DataError, match=r"into \[13, 13\]"):
+            fit(loss)
+    assert fit(pairwise)[-1]["step"] == 1

@@ -109,6 +109,21 @@ def test_pictures_are_served_as_the_reader_prepares_them(tmp_path):
             export.predict([pets.paths[0], bad])
 
 
+def test_the_columns_of_a_data_frame_go_by_name(tmp_path):
+    pandas, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
+    frame = pandas.DataFrame({"a": rng.random(9), "b": rng.random(9) > 0.5, "c": np.arange(9)})
+    model, y, shuffled = paddle.nn.Linear(3, 2), np.arange(9) % 2, frame[["c", "a", "b"]]
+    trainer = Trainer(model, progress=False)
+    (entry,) = trainer.fit((frame, y), (shuffled, y))
+    assert entry["val_loss"] == trainer.evaluate((frame.to_numpy(float), y))["loss"]
+    trainer.fit((shuffled, y))
+    trainer.export(tmp_path / "model")
+    expected = frame.to_numpy(float) @ model.weight.numpy() + model.bias.numpy()
+    for predict in trainer.predict, Export(tmp_path / "model").predict:
+        for request in frame, shuffled:
+            np.testing.assert_allclose(predict(request), expected, atol=1e-5)
+
+
 def test_arrays_need_no_names_and_keep_their_values(tmp_path):
     ids, trainer = np.array([[1, 2], [3, 0]]), Trainer(paddle.nn.Embedding(4, 2))
     expected = trainer.predict(ids)

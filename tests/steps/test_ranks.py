@@ -90,7 +90,7 @@ def click_and_sale(output, label):
 
 
 def picked(output, label):
-    return F.cross_entropy(output, label) + output[label > 0].square().mean()
+    return F.cross_entropy(output, label) + output[label < 2].square().mean()
 
 
 def two_heads_or_nothing(output, label):

@@ -1,20 +1,18 @@
 """Labels in the type and the shape that a loss needs, where there is no doubt about those."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import paddle
 
-from fleettrain.compat.operations import TENSORS, Observer
+from fleettrain.compat.operations import TENSORS
 from fleettrain.core.loss.default import INTEGERS, PADDING
 from fleettrain.errors import DataError
 
 _OF_CHANCES = ("bce", "binarycrossentropy", "sigmoidfocal")
 _OF_FLOATS = (*_OF_CHANCES, "mse", "l1", "smoothl1")
 _OF_CLASSES = ("crossentropy", "nll")
-_ELEMENTWISE = ("add", "subtract", "subtract_from", "multiply", "divide")
 
 
 def as_column(label: Any, output: Any) -> Any:
@@ -29,7 +27,7 @@ def as_column(label: Any, output: Any) -> Any:
     return label.squeeze(1) if shapes == [(1,), ()] and getattr(output, "ndim", 0) == 1 else label
 
 
-def _spare_axis(first: Any, second: Any) -> int | None:
+def spare_axis(first: Any, second: Any) -> int | None:
     """The axis of length 1, such as a mask's channel, that one shape has and the other lacks."""
     if abs(len(first) - len(second)) != 1:
         return None
@@ -60,7 +58,7 @@ class PaddleLabels:
         label = label.astype(output.dtype) if label.dtype in INTEGERS else label
         if self._unchecked and isinstance(label, paddle.Tensor):
             self._check_range(label.numpy())
-        if (axis := _spare_axis(label.shape, output.shape)) is None:
+        if (axis := spare_axis(label.shape, output.shape)) is None:
             return label
         return label.unsqueeze(axis) if label.ndim < output.ndim else label.squeeze(axis)
 
@@ -74,35 +72,3 @@ class PaddleLabels:
                 f"binary cross-entropy needs labels from 0 to 1, but one is {wrong[0]:g}. Convert "
                 "them, as with label > 0; to leave some out, mask them in a loss of your own"
             )
-
-
-def broadcast_guard(output: Any, label: Any) -> list[Observer]:
-    """If need be, an observer that refuses [rows, 1, h, w] - [rows, h, w], which pairs all rows."""
-    pairs = [
-        {tuple(own.shape), tuple(theirs.shape)}
-        for own, theirs in _pairs(output, label)
-        if _spare_axis(own.shape, theirs.shape) is not None
-    ]
-
-    def guard(kind: str, _: Callable[..., Any], args: Any, __: Any, result: Any) -> None:
-        if kind in _ELEMENTWISE and isinstance(result, paddle.Tensor):
-            shapes = {tuple(each.shape) for each in args[:2] if isinstance(each, paddle.Tensor)}
-            if shapes in pairs and math.prod(result.shape) > max(map(math.prod, shapes)):
-                short, long = (list(shape) for shape in sorted(shapes, key=len))
-                raise DataError(
-                    f"the loss combines {long} with {short} into {list(result.shape)}, so that "
-                    "each output meets other labels than its own. Write label.reshape(output.shape)"
-                )
-
-    return [guard] if pairs else []
-
-
-def _pairs(output: Any, label: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(output, paddle.Tensor) and isinstance(label, paddle.Tensor):
-        yield output, label
-    elif isinstance(output, Mapping | tuple | list):
-        for each in output.values() if isinstance(output, Mapping) else output:
-            yield from _pairs(each, label)
-    elif isinstance(label, Mapping | tuple | list):
-        for each in label.values() if isinstance(label, Mapping) else label:
-            yield from _pairs(output, each)

@@ -13,8 +13,9 @@ from fleettrain.compat.tensors import full_precision
 from fleettrain.core.gathering import gathered
 from fleettrain.core.loss.across_ranks import across_ranks
 from fleettrain.core.loss.arguments import Caller
+from fleettrain.core.loss.broadcasts import ColumnGuard, channel_guard
 from fleettrain.core.loss.default import PADDING, CrossEntropy
-from fleettrain.core.loss.labels import as_column, broadcast_guard
+from fleettrain.core.loss.labels import as_column
 from fleettrain.core.loss.sample_weight import NotingBatch, SampleWeight
 from fleettrain.core.loss.scores import Scores, ScoreTrace
 from fleettrain.core.loss.step_output import StepOutput, read_result
@@ -60,7 +61,7 @@ class Loss:
         # The weight for each layout of batch, where shapes alone decide it and no trace is needed.
         self._weights: dict[Any, float | None] = {}
         self._shares: dict[tuple[int, int], list[float]] = {}
-        self._uneven = self._noted = False
+        self._uneven = self._noted = self._guarded = False
 
     @property
     def is_default(self) -> bool:
@@ -94,8 +95,8 @@ class Loss:
         if layout in self._weights:
             return StepOutput(call(), output, label, self._weights[layout])
         trace = self._trace((output, label))
-        guard = broadcast_guard(output, label)
-        outcome = self._watch(call, trace, guard, (output, label, sample_weight))
+        guards = channel_guard(output, label) + self._guard((label, sample_weight), trace, True)
+        outcome = self._watch(call, trace, guards, (output, label, sample_weight))
         return self._weigh(outcome, trace, self._call.takes_weights, layout)
 
     def of_step(
@@ -118,7 +119,7 @@ class Loss:
             return outcome if stated else outcome._replace(weight=self._weights[layout])
         trace = self._trace(batch)
         uses: list[bool] = []
-        observers: list[Observer] = []
+        observers = self._guard(batch, trace, False)
         if sample_weight is not None:
             batch = NotingBatch(batch) if isinstance(batch, Mapping) else batch
             observers.append(
@@ -141,6 +142,12 @@ class Loss:
     def _trace(self, batch: Any) -> LossTrace:
         return LossTrace(_rows(batch), self.summed if self.summed or self._is_mean else None)
 
+    def _guard(self, labels: Any, trace: LossTrace, only_loss: bool) -> list[Observer]:
+        """Only for the first training batch of several rows, so that the others cost nothing."""
+        if self._guarded or trace.rows < 2 or not (paddle.in_dynamic_mode() and _trains()):
+            return []
+        return [ColumnGuard(labels, trace.rows, only_loss)]
+
     def _watch(
         self, call: Callable[[], Any], trace: LossTrace, others: list[Observer], fields: Any
     ) -> StepOutput:
@@ -153,6 +160,7 @@ class Loss:
 
         with watched(tell_all if len(observers) > 1 else observers[0]):
             result = call()
+        self._guarded |= any(isinstance(other, ColumnGuard) for other in others)
         outcome = self._read(result, fields)
         if scores and outcome.output is not None:
             found = [scores.of(leaf) for leaf in tree.leaves(outcome.output)]

@@ -8,6 +8,7 @@ import numpy as np
 from fleettrain.core.ragged import Ragged
 from fleettrain.data.adapters.collate import checked_ragged
 from fleettrain.data.digests import array_signature, rows_signature, spread
+from fleettrain.data.frames import columns_of, reordering
 from fleettrain.data.plan import EMPTY, Batch, Plan, Reader
 from fleettrain.data.probing import PROBED_ROWS, named_fields
 from fleettrain.data.sampler import ShardSampler
@@ -39,6 +40,13 @@ def _as_arrays(field: Any) -> Any:
     if isinstance(field, tuple):
         items = map(_as_arrays, field)
         return type(field)(*items) if hasattr(field, "_fields") else tuple(items)
+    if hasattr(field, "toarray") and hasattr(field, "nnz"):
+        raise DataError(
+            "a sparse matrix is no array. Pass matrix.toarray(), or its ids as a Ragged"
+        )
+    if columns_of(field) and all(getattr(own, "kind", "O") in "biuf" for own in field.dtypes):
+        array = np.asarray(field)  # of objects, if numbers stand beside flags or may be missing
+        return field.to_numpy(float, na_value=np.nan) if array.dtype == object else array
     try:
         return np.asarray(field)
     except ValueError as error:
@@ -66,6 +74,21 @@ class Arrays(Reader):
                 "Put the rows on the first axis of each"
             )
         self._length = lengths[0]
+        found = {name: columns_of(field) for name, field in named_fields(fields)}
+        self._frames = {name: columns for name, columns in found.items() if columns}
+
+    def vocabulary(self) -> dict[str, Any]:
+        return {"frames": dict(self._frames)} if self._frames else {}
+
+    def follow(self, vocabulary: dict[str, Any]) -> None:
+        """Put the columns of a DataFrame in the order that the model has learned."""
+        arrays, ordered = dict(named_fields(self._fields)), {}
+        for name, own in self._frames.items():
+            if places := reordering(own, vocabulary.get("frames", {}).get(name, own)):
+                ordered[id(arrays[name])] = arrays[name][:, places]
+                self._frames[name] = [own[place] for place in places]
+        if ordered:
+            self._fields = tree.map_leaves(lambda a: ordered.get(id(a), a), self._fields)
 
     def count(self) -> int:
         return self._length
