@@ -72,7 +72,7 @@ class Caller:
 def _hint(output: Any, label: Any, error: Exception) -> str:
     if "ignore_index" in str(error):
         return ". If a label marks what to leave out, pass it to the loss as ignore_index="
-    shapes = [getattr(each, "shape", ()) for each in (output, label)]
+    shapes: list[Any] = [getattr(each, "shape", ()) for each in (output, label)]
     if len(shapes[0]) > 2 and shapes[0][1] > 1 and class_axis(*shapes) == 1:
         return ". The classes are on axis 1, so a cross-entropy needs axis=1"
     return ""

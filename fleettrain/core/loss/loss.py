@@ -152,7 +152,7 @@ class Loss:
         self, call: Callable[[], Any], trace: LossTrace, others: list[Observer], fields: Any
     ) -> StepOutput:
         scores = ScoreTrace() if self._scores is None and paddle.in_dynamic_mode() else None
-        observers = [trace, *others, scores] if scores else [trace, *others]
+        observers: list[Observer] = [trace, *others, scores] if scores else [trace, *others]
 
         def tell_all(*operation: Any) -> None:
             for observer in observers:
