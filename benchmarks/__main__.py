@@ -1,6 +1,7 @@
 """Run every comparison, each side in turn in a fresh process."""
 
 from benchmarks import (
+    bert,
     checkpoint_stall,
     ctr,
     export,
@@ -17,7 +18,7 @@ from benchmarks import (
     tabular,
 )
 
-TRAINING = [mlp, resnet, ctr, servers, strategies, lookups]
+TRAINING = [mlp, resnet, bert, ctr, servers, strategies, lookups]
 PARTS = [jpeg_loading, parsing, tabular, checkpoint_stall, recompute_memory, table_memory, export]
 
 harness.main(*(module.comparisons for module in TRAINING + PARTS))

@@ -116,6 +116,7 @@ def main(*sources: Callable[[argparse.Namespace], Iterable[Comparison]]) -> None
     parser.add_argument("--extras", action="store_true", help="add weaker peers and more shapes")
     parser.add_argument("--no-cold", action="store_true", help="leave out the runs that compile")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG files in class folders")
+    parser.add_argument("--banking77", type=Path, help="a folder with Banking77's train.csv")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument(
         "--old-python",
