@@ -1,8 +1,9 @@
 """Clipping, weight decay and the optimizer's step in one sweep over memory, on all threads."""
 
-import ctypes
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Sequence
+from itertools import chain, compress
 from typing import Any
 
 import paddle
@@ -10,13 +11,15 @@ from paddle import Tensor
 from paddle.optimizer import Momentum, Optimizer
 
 from fleettrain.compat.optimizers import plain
+from fleettrain.compat.tensors import all_finite
 from fleettrain.cpu import rules
 from fleettrain.cpu.kernel import Kernel
 
 #: A smaller model gains less than the kernels take to load.
 FEWEST_WEIGHTS = 2**17
-_BLOCK, _FLOAT = 2**14, paddle.float32
-_squares, _adam, _momentum = (Kernel("update", name) for name in ("squares", "adam", "momentum"))
+_BLOCK = 2**14
+_squares, _momentum = Kernel("update", "squares"), Kernel("update", "momentum")
+_adam, _powers = Kernel("update", "adam"), Kernel("update", "powers")
 
 
 def fused_update(
@@ -42,61 +45,62 @@ class FusedUpdate:
     """Called with the gradients of the `moved` parameters, in their order."""
 
     def __init__(self, optimizer: Optimizer, moved: list[plain.Moved]) -> None:
-        self._optimizer, self._moved = optimizer, moved
-        self._tasks = [_tasks(each.parameter) for each in moved]
+        self._optimizer, self._parameters = optimizer, [each.parameter for each in moved]
+        self._tensors = [tensor for each in moved for tensor in (each.parameter, *each.state)]
+        self._forms = _forms(self._parameters)
+        pieces = [
+            (number, start, min(_BLOCK, size - start))
+            for number, size in enumerate(math.prod(each.shape) for each in self._parameters)
+            for start in range(0, size, _BLOCK)
+        ]
+        self._pieces = array("q", chain.from_iterable(pieces))
+        self._factors = array("f", [n for m in moved for n in (m.speed, m.clipped, m.decayed)])
+        self._clipped = [moved[number].clipped for number, _, _ in pieces]
 
     def __call__(self, gradients: list[Tensor]) -> None:
         optimizer, scale = self._optimizer, 1.0
-        if type(clip := plain.clip_of(optimizer)) is paddle.nn.ClipGradByGlobalNorm:
-            both = zip(self._moved, gradients, strict=True)
-            norm = math.sqrt(squared_norm(gradient for each, gradient in both if each.clipped))
-            scale = clip.clip_norm / norm if norm > clip.clip_norm else 1.0
-        elif clip:
-            pairs = [(each.parameter, g) for each, g in zip(self._moved, gradients, strict=True)]
+        by_norm = type(clip := plain.clip_of(optimizer)) is paddle.nn.ClipGradByGlobalNorm
+        if clip and not by_norm:
             with paddle.no_grad():
-                gradients = [gradient for _, gradient in clip(pairs)]
-        step = self._momentum if type(optimizer) is Momentum else self._adam
-        rate, decay = optimizer.get_lr(), plain.l2_decay(optimizer)
-        for each, tasks, gradient in zip(self._moved, self._tasks, gradients, strict=True):
-            if _tasks(gradient := _plain(gradient)) != tasks:
-                raise RuntimeError(
-                    f"the gradient of {each.parameter.name} has the shape {gradient.shape}. "
-                    "Keep the shape of a parameter and of its gradient during fit"
-                )
-            memory = each.parameter.data_ptr(), gradient.data_ptr()
-            step(each, (*tasks, *memory, scale if each.clipped else 1.0, decay), rate * each.speed)
+                gradients = [
+                    g for _, g in clip(list(zip(self._parameters, gradients, strict=True)))
+                ]
+        if _forms(gradients) != self._forms:  # as a hook may leave them
+            pairs = zip(gradients, self._parameters, strict=True)
+            gradients = [rules.contiguous(g.astype(p.dtype).reshape(p.shape)) for g, p in pairs]
+        if by_norm:
+            norm = math.sqrt(sum(compress(self._squares(gradients), self._clipped)))
+            scale = clip.clip_norm / norm if norm > clip.clip_norm else 1.0
+        # Read at each step, since loading a value may give a tensor other memory.
+        tables = self._pieces, _addresses(gradients), _addresses(self._tensors), self._factors
+        given = *map(_address, tables), scale, plain.l2_decay(optimizer) or 0.0, optimizer.get_lr()
+        if type(optimizer) is Momentum:
+            _momentum(len(self._clipped), *given, *plain.momentum_settings(optimizer))
+        else:
+            _adam(len(self._clipped), *given, *(settings := plain.adam_settings(optimizer)))
+            _powers(1, len(gradients), _address(tables[2]), *settings[:2])
 
-    def _adam(self, moved: plain.Moved, common: tuple[Any, ...], rate: float) -> None:
-        beta1, beta2, epsilon, decay = plain.adam_settings(self._optimizer)
-        first, second, *rest = [tensor.data_ptr() for tensor in moved.state]
-        power1, power2 = map(ctypes.c_float.from_address, rest)
-        unbiased, kept = math.sqrt(1 - power2.value), 1 - rate * decay * moved.decayed
-        step = rate * unbiased / (1 - power1.value)
-        _adam(*common, step, first, second, kept, beta1, beta2, epsilon * unbiased)
-        power1.value *= ctypes.c_float(beta1).value  # as Paddle rounds it
-        power2.value *= ctypes.c_float(beta2).value
+    def all_finite(self, gradients: list[Tensor]) -> bool:
+        """Whether the dense ones of any gradients are free of NaN and infinity."""
+        if _forms(gradients) != self._forms:
+            return all_finite(gradients)
+        return math.isfinite(sum(self._squares(gradients)))
 
-    def _momentum(self, moved: plain.Moved, common: tuple[Any, ...], rate: float) -> None:
-        velocity = moved.state[0].data_ptr()
-        _momentum(*common, rate, velocity, *plain.momentum_settings(self._optimizer))
-
-
-def squared_norm(tensors: Iterable[Tensor]) -> float:
-    """The sum of the squares of all values in some CPU tensors."""
-    total = 0.0
-    for tensor in map(_plain, tensors):
-        tasks = _tasks(tensor)
-        sums = (ctypes.c_float * tasks[0])()
-        _squares(*tasks, tensor.data_ptr(), ctypes.addressof(sums))
-        total += sum(sums[:])
-    return total
+    def _squares(self, gradients: list[Tensor]) -> Sequence[float]:
+        sums, addresses = array("f", [0]) * len(self._clipped), _addresses(gradients)
+        _squares(len(sums), _address(self._pieces), _address(addresses), _address(sums))
+        return sums
 
 
-def _tasks(tensor: Tensor) -> tuple[int, int, int]:
-    size = math.prod(tensor.shape)
-    return -(-size // _BLOCK), _BLOCK, size
+def _forms(tensors: list[Tensor]) -> list[Any]:
+    return [
+        each.is_dense() and each.is_contiguous() and (each.shape, each.dtype) for each in tensors
+    ]
 
 
-def _plain(gradient: Tensor) -> Tensor:
-    """A hook may have left a view, or another type."""
-    return rules.contiguous(gradient if gradient.dtype == _FLOAT else gradient.astype(_FLOAT))
+def _addresses(tensors: list[Tensor]) -> array:
+    return array("q", [each.data_ptr() for each in tensors])
+
+
+def _address(table: array) -> int:
+    return table.buffer_info()[0]

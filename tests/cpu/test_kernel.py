@@ -13,7 +13,8 @@ pytestmark = pytest.mark.skipif(not rules.usable(), reason="needs the oneDNN of 
 
 def squares():
     values, sums = np.arange(6, dtype=np.float32), np.zeros(3, np.float32)
-    kernel.Kernel("update", "squares")(3, 2, 6, values.ctypes.data, sums.ctypes.data)
+    tables = np.array([[0, 0, 2], [0, 2, 2], [0, 4, 2]]), np.array([values.ctypes.data]), sums
+    kernel.Kernel("update", "squares")(3, *(each.ctypes.data for each in tables))
     return sums.tolist()
 
 

@@ -67,10 +67,13 @@ def test_small_models_and_other_rules_are_left_to_paddle(kind, options, shapes):
     assert update.fused_update(optimizer, parameters, parameters) is None
 
 
-def test_the_norm_counts_every_value():
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(size, np.float32) for size in (1, 2**14, 2**15 + 3)]
-    wanted = sum((array.astype(np.float64) ** 2).sum() for array in arrays)
-    assert update.squared_norm(map(paddle.to_tensor, arrays)) == pytest.approx(wanted, rel=1e-6)
-    arrays[-1][-1] = np.nan
-    assert np.isnan(update.squared_norm(map(paddle.to_tensor, arrays)))
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("place", range(len(SHAPES)))
+def test_one_value_that_is_not_finite_is_found(place, bad):
+    optimizer, parameters = built(Adam, {}, "float32")
+    fused = update.fused_update(optimizer, parameters, parameters)
+    arrays = [np.ones(shape, np.float32) for shape in SHAPES]
+    assert fused.all_finite([*map(paddle.to_tensor, arrays)])
+    arrays[place].flat[-1] = bad
+    assert not fused.all_finite([*map(paddle.to_tensor, arrays)])
+    assert not fused.all_finite([paddle.to_tensor(arrays[place])])

@@ -1,6 +1,5 @@
 """Applying dense gradients."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +10,7 @@ from fleettrain.compat.optimizers.direct_update import direct_update
 from fleettrain.compat.optimizers.state import load_optimizer_state, optimizer_state, parameters_of
 from fleettrain.compat.tensors import all_finite, gradient, zero_gradient
 from fleettrain.cpu import tuning
-from fleettrain.cpu.update import FusedUpdate, fused_update, squared_norm
+from fleettrain.cpu.update import FusedUpdate, fused_update
 from fleettrain.strategies.engine import Context
 
 #: Computes the gradients again and returns the loss, for an optimizer that searches.
@@ -46,7 +45,7 @@ class Update:
     def gradients_are_finite(self) -> bool:
         """Whether the dense ones of those are free of NaN and infinity."""
         if isinstance(self._direct, FusedUpdate):
-            return math.isfinite(squared_norm(g for g in self.gradients() if g.is_dense()))
+            return self._direct.all_finite(self.gradients())
         return all_finite(self.gradients())
 
     def apply(self, closure: Closure) -> None:
