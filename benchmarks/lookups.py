@@ -76,7 +76,7 @@ def process(hidden):
 
 
 def on_a_server(hidden):
-    return jobs.call(process, with_servers(1, 1), hidden, timeout=600)[1]
+    return jobs.call(process, with_servers(1, 1, **peers.threads(1)), hidden, timeout=600)[1]
 
 
 def comparisons(options):

@@ -45,7 +45,9 @@ def process(train, val, mode):
 
 
 def with_fleettrain(train, val, mode):
-    return jobs.call(process, with_servers(1, 2), train, val, mode, timeout=1500)[1]
+    # With these variables the processes are not forks, and so are this one's children.
+    job = with_servers(1, 2, **peers.threads(1))
+    return jobs.call(process, job, train, val, mode, timeout=1500)[1]
 
 
 def with_paddle(train, val):
