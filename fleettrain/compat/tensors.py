@@ -1,6 +1,7 @@
 """Cheap conversions between numpy and Paddle, and access to gradients."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from fleettrain.compat import host_copies
 from fleettrain.utils.patching import patched
 
 _CPU = paddle.CPUPlace()
+_CHEAP_TO_COPY = 1 << 20  # values that a GPU copies in less time than it takes to launch a kernel
 # Paddle 3.3 wraps the constructor in Python that costs more than the constructor itself.
 _initialise = getattr(paddle, "original_init", paddle.Tensor.__init__)
 
@@ -107,13 +109,22 @@ def squared_norm(tensors: Sequence[paddle.Tensor]) -> float:
 def queued_squared_norm(tensors: Sequence[paddle.Tensor]) -> paddle.Tensor:
     """`squared_norm` of one tensor or more, in float32, left on their device."""
     ops, single = paddle._C_ops, paddle.float32
-    norms = [ops.squared_l2_norm(t if t.dtype == single else t.astype(single)) for t in tensors]
-    return ops.concat(norms, 0).sum()
+    alike: dict[Any, list[paddle.Tensor]] = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        shape = tuple(tensor.shape)
+        small = shape and math.prod(shape) <= _CHEAP_TO_COPY
+        tensor = tensor if tensor.dtype == single else tensor.astype(single)
+        alike[shape[1:] if small else place].append(tensor)
+    joined = (ops.concat(group, 0) if group[1:] else group[0] for group in alike.values())
+    return ops.concat([ops.squared_l2_norm(tensor) for tensor in joined], 0).sum()
 
 
-def divide_all(tensors: Sequence[paddle.Tensor], divisor: paddle.Tensor) -> None:
-    """Divide dense tensors of one type in place, with one kernel for all."""
-    paddle._C_ops.check_finite_and_unscale_(tensors, divisor)
+def divide_all(tensors: Sequence[paddle.Tensor], divisor: paddle.Tensor) -> paddle.Tensor:
+    """Divide dense tensors of one type in place, with one kernel for all.
+
+    The result says whether any holds NaN or infinity, in which case the others may be spoilt too.
+    """
+    return paddle._C_ops.check_finite_and_unscale_(tensors, divisor)[1]
 
 
 def zero_gradient(parameter: paddle.Tensor) -> None:

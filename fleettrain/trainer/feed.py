@@ -72,6 +72,7 @@ class DeviceFeed(Feed):
         self._device, self._upload = device, uploader_for(device).upload
         self._first_step, self._begun = first_step, False
         self._ahead: deque[Batch] = deque()
+        self._factors: list[paddle.Tensor] = []  # that normalise images
 
     def take(self, count: int) -> list[Batch]:
         if self._begun:
@@ -95,9 +96,11 @@ class DeviceFeed(Feed):
         return self._as_tensors(batches)
 
     def _tensor(self, value: Any) -> Any:
-        if isinstance(value, Pixels):
-            return value.normalised(self._upload)
-        return super()._tensor(value)
+        if not isinstance(value, Pixels):
+            return super()._tensor(value)
+        self._factors = self._factors or [*map(self._upload, value.scale_and_shift())]
+        scale, shift = self._factors
+        return self._upload(value.values).astype("float32") * scale + shift
 
     def _from_array(self, array: np.ndarray) -> paddle.Tensor:
         tensor = self._upload(array)

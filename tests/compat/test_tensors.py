@@ -66,5 +66,5 @@ def test_the_hosts_copy_goes_with_the_tensor():
 
 
 def test_a_queued_norm_is_that_of_all_values():
-    parts = [paddle.full([2, 3], 2.0), paddle.full([], 1.0, "float64")]
-    assert queued_squared_norm(parts).numpy() == 25
+    parts = [paddle.full([2, 3], 2.0), paddle.full([], 1.0, "float64"), paddle.ones([1, 3])]
+    assert queued_squared_norm([*parts, paddle.ones([4]), paddle.ones([])]).numpy() == 33

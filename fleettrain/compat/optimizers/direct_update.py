@@ -146,7 +146,8 @@ def direct_update(
                 rate, rate_value = paddle.full([], value, "float32"), value
             if optimizer._grad_clip is not None or optimizer.regularization is not None:
                 pairs = clipped(optimizer._grad_clip, list(zip(parameters, gradients, strict=True)))
-                pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
+                if optimizer.regularization is not None:
+                    pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
                 gradients = [gradient for _, gradient in pairs]
             kernel(gradients, rate)
         finally:

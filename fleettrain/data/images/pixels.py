@@ -1,8 +1,7 @@
 """A batch of images on its way to a device, as a quarter of the bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,7 @@ class Pixels:
     mean: Sequence[float]
     std: Sequence[float]
 
-    def normalised(self, upload: Callable[[np.ndarray], Any]) -> Any:
-        """The float32 images, worked out where `upload` puts an array."""
+    def scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:
+        """The float32 images are `values * scale + shift`. Both hold for a whole epoch."""
         mean, std = (np.reshape(each, (3, 1, 1)) for each in (self.mean, self.std))
-        scale, shift = (upload(each.astype(np.float32)) for each in (1 / (255 * std), -mean / std))
-        return upload(self.values).astype("float32") * scale + shift
+        return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)

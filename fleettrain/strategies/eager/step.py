@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 
+from fleettrain.compat.amp import overflows
 from fleettrain.compat.buffers import values_of
 from fleettrain.compat.optimizers.state import joined_state, split_state
 from fleettrain.compat.reading import numbers
-from fleettrain.compat.tensors import queued_squared_norm
 from fleettrain.core.gathering import MicroBatch
 from fleettrain.data.plan import Batch
 from fleettrain.strategies.eager.exchange import Exchange
@@ -199,13 +199,12 @@ class EagerEngine(Engine):
         """The step's one wait for a device, as the update must not run on a NaN."""
         wanted = [value for result in results for value in result[:2]]
         final = self.context.hooks.keep_finite and self.exchange.gradients_are_complete
-        early = self._dense_gradients() if final and self.state.device != "cpu" else ()
-        if dense := [found for found in early if not found.is_selected_rows()]:
-            wanted.append(queued_squared_norm(dense))
+        if early := final and self.state.device != "cpu":
+            wanted += overflows(self._dense_gradients())
         values, totals = iter(numbers(wanted)), Totals()
         for _, _, rows, summed in results:
             totals = totals.plus(next(values), next(values), rows, summed)
-        self._finite = math.isfinite(next(values)) if dense else None
+        self._finite = not any(values) if early else None
         return totals
 
     def _search(self, batches: list[Batch], rows: int) -> paddle.Tensor:
