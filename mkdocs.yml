@@ -59,6 +59,7 @@ nav:
       - docs/nightly.md
   - Scaling out:
       - docs/launching.md
+      - docs/gpus.md
       - docs/distributed.md
       - docs/parameter-server.md
       - docs/static.md
