@@ -77,7 +77,7 @@ def test_the_layout_stays_where_a_script_could_see_it_or_nothing_is_gained():
     hook = model.layer2[0].conv1.register_forward_post_hook(lambda *_: None)
     assert not is_last(model)
     hook.remove()
-    model.layer3.append(nn.Dropout2D())
+    model.layer3.add_sublayer("own", nn.Dropout2D())
     assert not is_last(model)
     assert not is_last(narrow(type("Own", (ResNet50,), {})))
 
