@@ -39,7 +39,7 @@ def extra_seconds(epochs):
 
 def memory(folder, width=1024, layers=32):
     with tempfile.TemporaryDirectory() as warm_up:  # for imports and first allocations
-        fit(paddle.nn.Linear(8, 2), 8, 1, [Checkpoint(warm_up)])
+        fit(paddle.nn.Linear(width, width), width, 1, [Checkpoint(warm_up)])
     resumes = Path(folder).exists()
     before = resident("VmRSS")
     model = paddle.nn.Sequential(*[paddle.nn.Linear(width, width) for _ in range(layers)])
