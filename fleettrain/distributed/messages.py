@@ -36,7 +36,7 @@ def deliver(
     """
     texts = [np.empty(length, np.uint8) for length in heads]
     _stream([own.head] if own else [], sum(heads[:rank]), texts, sum(heads), spread)
-    described = [json.loads(text.tobytes()) if len(text) else (None, {}) for text in texts]
+    described = [json.loads(text.tobytes() or "[null, {}]") for text in texts]
     sizes = [sum(_size(*each) for each in layout.values()) for _, layout in described]
     found = [
         (structure, {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()})
