@@ -12,6 +12,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ _READ_AT_START = (
     *("FLAGS_", "CUSTOM_DEVICE", "CUDA_", "GLOG_", "PYTHON", "LD_", "MALLOC_", "GLIBC_"),
     *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "HOME", "TMPDIR"),
 )
+_ASKING = threading.Lock()  # or two threads could swap their processes' ids, and end the wrong one
 
 
 def read_at_start(variables):
@@ -46,11 +48,12 @@ class Forked:
 
     def __init__(self, module, arguments, env, cwd, log, index):
         self._status = log.with_suffix(".code")
-        # Two servers, so that the ranks of a job do not all order their sets alike.
-        server = _server(read_at_start(env), index % 2)
         request = module, arguments, env, str(cwd), str(log), random.getrandbits(31)
-        print(json.dumps(request), file=server.stdin, flush=True)
-        self.pid = int(server.stdout.readline())
+        with _ASKING:
+            # Two servers, so that the ranks of a job do not all order their sets alike.
+            server = _server(read_at_start(env), index % 2)
+            print(json.dumps(request), file=server.stdin, flush=True)
+            self.pid = int(server.stdout.readline())
 
     def poll(self):
         text = self._status.read_text() if self._status.exists() else ""
