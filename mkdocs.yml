@@ -63,6 +63,7 @@ nav:
       - docs/distributed.md
       - docs/parameter-server.md
       - docs/static.md
+      - docs/cpu.md
       - docs/performance.md
   - Using a model:
       - docs/prediction.md

@@ -13,6 +13,7 @@ from fleettrain.callbacks.options import check_positive
 from fleettrain.compat.amp import unscale
 from fleettrain.compat.cudnn import channels_last
 from fleettrain.core.state import State
+from fleettrain.cpu import library, rules
 from fleettrain.errors import ConfigError, NonFiniteError, check_counts
 from fleettrain.utils.log import say
 
@@ -22,6 +23,8 @@ _FLOAT32_IN_O2 = {
     *("softmax_with_cross_entropy", "sigmoid_cross_entropy_with_logits", "bce_loss"),
     *("reduce_sum", "reduce_mean", "mean", "instance_norm"),
 }
+# What a CPU can lower, with the names that keep it in float32.
+_ON_CPU = {"conv2d": {"conv2d", "depthwise_conv2d"}, "matmul": {"matmul", "matmul_v2", "linear"}}
 _SMALLEST_SCALE = 2.0**-14
 
 
@@ -30,7 +33,8 @@ class AMP(Callback):
 
     The model's float32 weights are the master weights at both levels, and are cast as they are
     used. So the model, its optimizer and its checkpoints are the same with AMP and without.
-    On the CPU it says so, and training runs in float32.
+    On a CPU with bfloat16 instructions, "bfloat16" serves convolutions and linear layers, at either
+    level. Otherwise a CPU trains in float32, and AMP says so.
 
     Args:
         level: "O1" or "O2".
@@ -73,8 +77,22 @@ class AMP(Callback):
 
     def on_fit_start(self, state: State) -> None:
         self._scaling = state.device != "cpu" and self.dtype == "float16"
-        if state.device == "cpu" and state.is_main and not self._told:
-            say("AMP needs a GPU or another accelerator; on the CPU, training runs in float32")
+        if state.device == "cpu":
+            self._tell(state, self._obstacle(state))
+
+    def _obstacle(self, state: State) -> str | None:
+        """What keeps the CPU to float32, if anything does."""
+        if not (library.available() and library.has_bfloat16()):
+            return "needs a GPU, another accelerator, or a CPU with bfloat16 instructions"
+        if self.dtype != "bfloat16":
+            return "needs dtype='bfloat16' here"
+        if state.compiled:
+            return "needs a model without compile=True here"
+        return None if rules.usable() else "needs the kernels that FLEETTRAIN_TUNE=0 turns off"
+
+    def _tell(self, state: State, obstacle: str | None) -> None:
+        if obstacle and state.is_main and not self._told:
+            say(f"AMP {obstacle}; on the CPU, training runs in float32")
             self._told = True
 
     @contextmanager
@@ -95,8 +113,13 @@ class AMP(Callback):
         return nullcontext()
 
     def _casts(self, state: State) -> Around:
-        if state.device == "cpu" or not (state.training or self.evaluation):
+        on_cpu = state.device == "cpu"
+        if not (state.training or self.evaluation) or (on_cpu and self._obstacle(state)):
             return nullcontext()
+        if on_cpu:
+            from fleettrain.cpu.autocast import autocast
+
+            return autocast([name for name, own in _ON_CPU.items() if not own & self.black_list])
         kept = _FLOAT32_IN_O2 - self.white_list if self.level == "O2" else set()
         # Promotion would turn every operation that meets a float32 weight back into float32.
         return paddle.amp.auto_cast(
@@ -130,6 +153,7 @@ class AMP(Callback):
 
     def for_static_graph(self, state: State) -> StandIn:
         if state.device == "cpu":
+            self._tell(state, "needs a GPU under Static")
             return StandIn()
         configs = {
             "use_pure_fp16": self.level == "O2",

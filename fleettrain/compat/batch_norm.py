@@ -66,14 +66,19 @@ def shared_statistics(model: nn.Layer, active: Callable[[], bool], total: Total)
 
     layers = {id(layer) for layer in model.sublayers(include_self=True)}
 
+    def total_for(layer: nn.Layer) -> Total | None:
+        shares = active() and id(layer) in layers and layer.training
+        return total if shares and not layer._use_global_stats else None
+
     def shared(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @paddle.jit.not_to_static
         def forward(self: nn.Layer, input: Tensor) -> Tensor:
-            if not (active() and id(self) in layers and self.training) or self._use_global_stats:
+            if not total_for(self):
                 return plain(self, input)
             with paddle.amp.auto_cast(False):
                 return _normalize(self, input, total)
 
+        vars(forward).update(stands_for=plain, total_for=total_for)  # for the CPU's kernels
         return forward
 
     # On the base classes, so that a subclass keeps its own forward and the layers stay untouched.

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base.dygraph import base
 from paddle.jit.sot import psdb
@@ -43,6 +45,12 @@ def bundled_sgemm() -> Any:
     size, matrix = ctypes.c_int, (ctypes.c_void_p, ctypes.c_int)
     sgemm.argtypes = [*[size] * 6, ctypes.c_float, *matrix, *matrix, ctypes.c_float, *matrix]
     return sgemm
+
+
+def array_over(tensor: paddle.Tensor) -> np.ndarray:
+    """The memory of a contiguous float32 CPU tensor, to read and to write."""
+    layout = {"shape": tuple(tensor.shape), "typestr": "f4", "data": (tensor.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=tensor))
 
 
 def is_traced() -> bool:

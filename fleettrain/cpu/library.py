@@ -2,17 +2,15 @@
 
 import ctypes
 import functools
-import threading
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 from fleettrain.compat.kernels import bundled_onednn, bundled_sgemm
-from fleettrain.cpu import tuning
 
 UNIMPLEMENTED = 3
 _OUT_OF_MEMORY = 1
-_AVX2, _AVX512_BF16 = 0x7, 0xE7  # each instruction set has the bits of those that it includes
-_thread = threading.local()
+# Each instruction set has the bits of those that it includes.
+_AVX2, _AVX512, _AVX512_BF16 = 0x7, 0x27, 0xE7
 
 
 @functools.cache
@@ -35,17 +33,14 @@ def available() -> bool:
     return _has(_AVX2) and bundled_sgemm() is not None
 
 
+def has_avx512() -> bool:
+    """Whether oneDNN uses AVX-512 here."""
+    return _has(_AVX512)
+
+
 def has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 itself, and `ONEDNN_MAX_CPU_ISA` allows that."""
     return _has(_AVX512_BF16)
-
-
-def threads() -> int:
-    """How many threads a kernel uses. oneDNN's OpenMP is not MKL's, and each caller tells it."""
-    if not hasattr(_thread, "count"):
-        _thread.count = tuning.threads()
-    dll().omp_set_num_threads(_thread.count)
-    return _thread.count
 
 
 def check(status: int, name: str) -> None:

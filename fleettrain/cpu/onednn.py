@@ -9,7 +9,7 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from paddle import Tensor
 
 from fleettrain.compat.kernels import empty
 from fleettrain.cpu import library
+from fleettrain.cpu.kernel import thread_count
 from fleettrain.cpu.library import Handle, call, check, create, dll
 
 # The roles of a primitive's arguments.
@@ -101,7 +102,6 @@ class Primitive:
         addresses = {role: a if type(a) is int else a.data_ptr() for role, a in arguments.items()}  # type: ignore[union-attr]
         engine, stream = library.engine_and_stream()
         with _lock:
-            library.threads()
             if self.scratch_bytes:
                 if not _scratch or _scratch[0].shape[0] < self.scratch_bytes:
                     _scratch[:] = [empty([self.scratch_bytes], "uint8")]
@@ -148,7 +148,19 @@ def _make(kind: str, arguments: tuple[Any, ...], then: tuple[str, ...]) -> Primi
     return Primitive(description)
 
 
-@functools.lru_cache(_KEPT)
+def per_thread_count(make: Callable[..., Any]) -> Any:
+    """Cache `make`. A primitive divides its work when it is made, among the threads of the time."""
+    cached = functools.lru_cache(_KEPT)(lambda _, *args, **kwargs: make(*args, **kwargs))
+
+    @functools.wraps(make)
+    def get(*args: Any, **kwargs: Any) -> Any:
+        return cached(thread_count(), *args, **kwargs)
+
+    get.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
+    return get
+
+
+@per_thread_count
 def primitive(kind: str, *arguments: Any, then: tuple[str, ...] = ()) -> Any:
     """The `Primitive`, or None if oneDNN has no optimised implementation for this CPU.
 
@@ -158,7 +170,6 @@ def primitive(kind: str, *arguments: Any, then: tuple[str, ...] = ()) -> Any:
             descriptor, a tuple for dims, a `Primitive` for a hint, None for NULL.
         then: what is done to the result: "sum" adds what `DST` held, and "relu".
     """
-    library.threads()  # the work is divided now
     made = _make(kind, arguments, then)
     return None if made is None or (made.name.startswith("ref") and kind != "reorder") else made
 

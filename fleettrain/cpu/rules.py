@@ -21,21 +21,12 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_forked: list[bool] = []
-
-
-def _after_fork() -> None:
-    if library.engine_and_stream.cache_info().currsize:  # GNU OpenMP would wait for lost threads
-        _forked.append(True)
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def usable() -> bool:
     """Whether this process may run our kernels at all."""
     compiles = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
-    return tuning.enabled() and compiles and library.available() and not _forked
+    return tuning.enabled() and compiles and library.available()
 
 
 @paddle.jit.not_to_static

@@ -10,6 +10,8 @@ from paddle.vision.models import resnet, vgg
 
 from fleettrain.core.recipe import Schedule
 from fleettrain.core.weights import running_statistics
+from fleettrain.cpu import rules
+from fleettrain.cpu.images import recording
 from fleettrain.errors import ConfigError, check_counts
 from fleettrain.models import fine_tuning
 from fleettrain.models.schedules import WarmUpCosine
@@ -20,6 +22,7 @@ _MAX_GRADIENT_NORM = 10.0
 # Adam's steps are absolute, and BatchNorm lets published weights have any scale: those of
 # resnet50.a1_in1k are ten times the usual. So the rate for fine-tuning is a share of their size.
 _FINE_TUNING_SHARE, _HEAD_SPEED = 0.01, 5.0
+_RESNET, _VGG = resnet.ResNet.forward, vgg.VGG.forward
 
 
 class _Classifier(nn.Layer):
@@ -44,6 +47,17 @@ class _Classifier(nn.Layer):
         )
 
 
+class BottleneckBlock(resnet.BottleneckBlock):
+    """Paddle's block, which keeps to our CPU kernels when it is recomputed or has a hook."""
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if rules.applies(x):
+            return recording.block(self, x)
+        return resnet.BottleneckBlock.forward(self, x)
+
+    forward.stands_for = resnet.BottleneckBlock.forward  # type: ignore[attr-defined]
+
+
 class ResNet50(resnet.ResNet, _Classifier):
     """ResNet-50 v1.5, with the parameter names of `paddle.vision.models.resnet50`.
 
@@ -61,7 +75,7 @@ class ResNet50(resnet.ResNet, _Classifier):
         momentum: float = 0.9,
         weight_decay: float = 1e-4,
     ) -> None:
-        super().__init__(resnet.BottleneckBlock, 50, num_classes=num_classes)
+        super().__init__(BottleneckBlock, 50, num_classes=num_classes)
         self._set_recipe(lr, momentum, weight_decay)
         # Each block starts near the identity, or early gradients explode. The usual zero is too
         # near for small images: the strided shortcuts alone see only a corner of them.
@@ -76,6 +90,11 @@ class ResNet50(resnet.ResNet, _Classifier):
         #: The names of the published head's outputs, if it has stayed and has any.
         self.published_classes: list[str] | None = None
         self._frozen = False
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if rules.applies(x):
+            return recording.network(self, _RESNET, x)
+        return _RESNET(self, x)
 
     @classmethod
     def from_pretrained(
@@ -169,6 +188,13 @@ class ResNet50(resnet.ResNet, _Classifier):
 class VGGStage(nn.Sequential):
     """The convolutions at one resolution and their pooling: the unit of recomputation."""
 
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if rules.applies(x):
+            return recording.chain(self, x)
+        return nn.Sequential.forward(self, x)
+
+    forward.stands_for = nn.Sequential.forward  # type: ignore[attr-defined]
+
 
 class VGG16(vgg.VGG, _Classifier):
     """VGG-16, by default with BatchNorm, without which it is slow to start learning.
@@ -201,3 +227,8 @@ class VGG16(vgg.VGG, _Classifier):
     def channels_last_layers(self) -> list[nn.Layer]:
         """What `AMP` may run with the channels last. A subclass may call these in other ways."""
         return [self.features] if type(self) is VGG16 else []
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if rules.applies(x):
+            return recording.network(self, _VGG, x)
+        return _VGG(self, x)

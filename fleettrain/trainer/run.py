@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from fleettrain.callbacks.base import Callback
+from fleettrain.callbacks.cpu_kernels import CpuKernels
 from fleettrain.callbacks.hooks import Hooks
 from fleettrain.callbacks.loggers.base import Logger
 from fleettrain.core.batch.roles import Roles
@@ -47,7 +48,8 @@ class Run:
         objective.loss.accumulates = accumulate > 1
         self.state = State(self, objective.model, optimizers, callbacks, role, device)
         # Loggers come last, so that they see what the others log.
-        self.hooks = Hooks(sorted(callbacks, key=lambda c: isinstance(c, Logger)), self.state)
+        ordered = sorted(callbacks, key=lambda c: isinstance(c, Logger))
+        self.hooks = Hooks(CpuKernels.needed(self.state, objective.compiles) + ordered, self.state)
         self.context = Context(self.state, objective, self.hooks, role, seed, accumulate)
         self.engine = resolve(strategy, self.context)
         self._metrics = metrics

@@ -2,11 +2,9 @@ import numpy as np
 import paddle
 import pytest
 
-from fleettrain.compat.kernels import empty
 from fleettrain.compat.tensors import to_numpy
-from fleettrain.cpu import library, onednn, parallel, rules
+from fleettrain.cpu import library, onednn, rules
 from fleettrain.cpu.onednn import ANY, BIAS, DST, SRC, WEIGHTS, Layout
-from fleettrain.cpu.parallel import load, store
 from tests.cpu.stand_in import bfloat16_cpu, rounded
 
 pytestmark = pytest.mark.skipif(not library.available(), reason="needs oneDNN and AVX2")
@@ -29,17 +27,11 @@ def test_a_product_with_weights_in_the_order_that_onednn_chooses(dtype):
     np.testing.assert_allclose(y.numpy(), expected, atol=1e-4)
 
 
-def test_onednn_and_our_loops_round_to_the_nearest_even_bfloat16():
-    @parallel.kernel
-    def narrow(job, i):
-        store(job[1], i, True, load(job[0], i, False))
-
+def test_a_cast_rounds_to_the_nearest_even_bfloat16():
     values = np.float32([1 + 2**-8, 1 + 3 * 2**-8, -0.1, 3.4e38, -np.inf, np.nan, 0])
-    tensor, ours = paddle.to_tensor(values), empty([7], "bfloat16")
-    parallel.run(narrow, 7, tensor, ours)
-    for result in ours, onednn.cast(tensor, "bfloat16"):
-        expected = [1, 1 + 2**-6, -0.10009765625, np.inf, -np.inf, np.nan, 0]
-        np.testing.assert_array_equal(to_numpy(result), expected)
+    result = onednn.cast(paddle.to_tensor(values), "bfloat16")
+    expected = [1, 1 + 2**-6, -0.10009765625, np.inf, -np.inf, np.nan, 0]
+    np.testing.assert_array_equal(to_numpy(result), expected)
 
 
 def test_when_the_kernels_apply(monkeypatch):

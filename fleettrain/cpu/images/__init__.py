@@ -1,0 +1,1 @@
+"""Convolutional networks with channels last: each activation is [rows, height, width, channels]."""
