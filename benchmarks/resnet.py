@@ -28,14 +28,19 @@ def paddle_resnet(device, depth=50):
     return net, paddle.optimizer.Momentum(RATE, 0.9, net.parameters(), weight_decay=1e-4)
 
 
-def with_fleettrain(path, device):
+def with_fleettrain(path, device, precision):
     from fleettrain import Trainer
+    from fleettrain.callbacks import AMP
     from fleettrain.data import ImageList
 
     net, optimizer = paddle_resnet(device)
-    seconds, history = peers.timed(
-        lambda: Trainer(net, optimizer, device=device).fit(ImageList(path), batch_size=BATCH)
-    )
+    amp = [AMP(dtype=precision)] if precision != "float32" else []
+
+    def fit():
+        trainer = Trainer(net, optimizer, device=device, callbacks=amp)
+        return trainer.fit(ImageList(path), batch_size=BATCH)
+
+    seconds, history = peers.timed(fit)
     return {"seconds": seconds, "loss": history[-1]["loss"], "images_per_s": ROWS / seconds}
 
 
@@ -74,7 +79,7 @@ def torch_resnet50():
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
 
 
-def with_lightning(path, device):
+def photos_for_torch(path):
     import random
 
     import cv2
@@ -100,12 +105,43 @@ def with_lightning(path, device):
             image = (image[:, :: random.choice([1, -1])] - mean) / deviation
             return image.transpose(2, 0, 1), int(self.rows[row][1])
 
-    def optimizer(parameters):
-        return torch.optim.SGD(parameters, RATE, 0.9, weight_decay=1e-4, fused=True)
-
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=2)
-    return peers.fit_with_lightning(torch_resnet50(), optimizer, loader, 1, device)
+    return torch.utils.data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=2)
+
+
+def torch_optimizer(parameters):
+    import torch
+
+    return torch.optim.SGD(parameters, RATE, 0.9, weight_decay=1e-4, fused=True)
+
+
+def with_lightning(path, device):
+    loader = photos_for_torch(path)
+    return peers.fit_with_lightning(torch_resnet50(), torch_optimizer, loader, 1, device)
+
+
+def with_channels_last(path, device, precision):
+    """PyTorch at its best: a bare loop, channels last, and a fused optimizer."""
+    import torch
+
+    loader, place = photos_for_torch(path), "cuda" if device == "gpu" else device
+    net = torch_resnet50().to(place, memory_format=torch.channels_last)
+    optimizer = torch_optimizer(net.parameters())
+
+    def fit():
+        losses = []
+        for images, labels in loader:
+            with torch.autocast(place, torch.bfloat16, enabled=precision == "bfloat16"):
+                logits = net(images.to(place, memory_format=torch.channels_last))
+                loss = torch.nn.functional.cross_entropy(logits, labels.to(place))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean().item()
+
+    seconds, loss = peers.timed(fit)
+    return {"seconds": seconds, "loss": loss}
 
 
 def rank_of_resnet18(path, device, result):
@@ -154,16 +190,22 @@ def side_by_side(path, device):
 
 def comparisons(options):
     job, same = {"path": photo_list(options, ROWS), "device": options.device}, peers.threads()
-    yield harness.Comparison(
-        "ResNet-50, 224 px, JPEG files",
-        [
-            harness.Side("fleettrain", with_fleettrain, job, same),
-            *peers.paddle_sides("paddle.Model", with_paddle_model, job, 1.15, 3),
-            harness.Side("Lightning", with_lightning, job, same, target=1.3),
-        ],
-        same={"loss": 0.4},
-        repeats=3,
-    )
+    for precision in peers.PRECISIONS:
+        own, full = {**job, "precision": precision}, precision == "float32"
+        ours = harness.Side("fleettrain", with_fleettrain, own, same)
+        best, default = (1.15, 1.5) if full else (1.1, 2.5)
+        sides = [
+            harness.Side("PyTorch, channels last", with_channels_last, own, same, target=best),
+            harness.Side("Lightning's defaults", with_lightning, job, same, target=default),
+        ]
+        if full:
+            sides += peers.paddle_sides("paddle.Model", with_paddle_model, job, 1.15, 3, extra=True)
+        yield harness.Comparison(
+            f"ResNet-50, 224 px, JPEG files, {precision}",
+            [ours, *sides, peers.cold(ours)],
+            same={"loss": 0.4},
+            repeats=3,
+        )
     job, one = {**job, "path": photo_list(options, 3 * ROWS)}, peers.threads(1)
     yield harness.Comparison(
         "ResNet-18, 2 ranks",
