@@ -20,13 +20,14 @@ from fleettrain.cpu.linear import linear, pays
 Step = Callable[[Tensor], Tensor]
 
 
-def chain(x: Tensor, steps: Any) -> Tensor:
+def chain(x: Tensor, steps: Any, gain: float = 2) -> Tensor:
     """Pass `x` through a list of layers and functions, or through those of a `Sequential`.
 
-    A `Linear` is fused with an activation and dropout after it.
+    A `Linear` is fused with an activation and dropout after it. `gain` is for `is_large(x)`, so
+    that a small input is spared the search for those.
     """
-    if not is_traced():
-        steps = _fused(x, steps)
+    if not is_traced() and (is_large(x, gain) or rules.lowered()) and x.place.is_cpu_place():
+        steps = _fused(steps)
     for step in steps:
         x = step(x)
     return x
@@ -34,17 +35,15 @@ def chain(x: Tensor, steps: Any) -> Tensor:
 
 def add_and_norm(norm: nn.Layer, residual: Tensor, dropout: nn.Layer | None, x: Tensor) -> Tensor:
     """`norm(residual + dropout(x))`."""
-    if not is_traced() and _fuses_norm(norm, residual, dropout, x):
+    if not is_traced() and is_large(x) and _fuses_norm(norm, residual, dropout, x):
         rate = dropout_rate(dropout) or 0.0
         return layer_norm(x, residual, norm.weight, norm.bias, epsilon_of(norm), rate)
     return norm(residual + (x if dropout is None else dropout(x)))
 
 
-def worth_it(*tensors: Tensor) -> bool:
-    """Whether our kernels apply, and one of the tensors is large enough to gain from them."""
-    if not rules.applies(*tensors):
-        return False
-    return max(math.prod(each.shape) for each in tensors) >= rows.FEWEST_VALUES
+def is_large(x: Tensor, gain: float = 1) -> bool:
+    """Whether `x` is worth a kernel that saves `gain` times the usual. It is the cheapest check."""
+    return isinstance(x, Tensor) and gain * math.prod(x.shape) >= rows.FEWEST_VALUES
 
 
 def dropout_rate(layer: Any) -> float | None:
@@ -60,7 +59,7 @@ def dropout_rate(layer: Any) -> float | None:
 def _fuses_norm(norm: nn.Layer, residual: Tensor, dropout: Any, x: Tensor) -> bool:
     if not rules.is_stock(norm, nn.LayerNorm) or norm.weight is None or norm.bias is None:
         return False
-    if dropout_rate(dropout) is None or not worth_it(x, residual, norm.weight, norm.bias):
+    if dropout_rate(dropout) is None or not rules.applies(x, residual, norm.weight, norm.bias):
         return False
     return x.shape == residual.shape and x.shape[-1:] == norm.weight.shape == norm.bias.shape
 
@@ -71,9 +70,7 @@ def _activation(step: Any) -> str | None:
     return "gelu" if step is F.gelu else None
 
 
-def _fused(x: Tensor, steps: Sequence[Any]) -> Sequence[Step]:
-    if not rules.applies(x):
-        return steps
+def _fused(steps: Sequence[Any]) -> Sequence[Step]:
     left, found = [], []
     for step in steps:
         left += list(step) if rules.is_stock(step, nn.Sequential) else [step]
@@ -92,15 +89,15 @@ def _fused(x: Tensor, steps: Sequence[Any]) -> Sequence[Step]:
 
 
 def _dropout(layer: nn.Dropout, rate: float, x: Tensor) -> Tensor:
-    return dropout(x, rate) if worth_it(x) else layer(x)
+    return dropout(x, rate) if is_large(x) and rules.applies(x) else layer(x)
 
 
 def _linear(
     layer: nn.Linear, activation: str | None, rate: float, after: list[Step], x: Tensor
 ) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    if isinstance(x, Tensor) and pays(x, weight) and rules.applies(x, weight, bias):
-        return linear(x, weight, bias, activation, rate)
+    weight = layer.weight
+    if pays(x, weight, activation, rate) and rules.applies(x, weight, layer.bias):
+        return linear(x, weight, layer.bias, activation, rate)
     for step in (layer, *after):
         x = step(x)
     return x

@@ -14,23 +14,33 @@ from fleettrain.cpu.products import matrix, product
 from fleettrain.cpu.rows import Dropout
 
 ACTIVATIONS = (None, "relu", "gelu")  # in the kernel's order
+#: What is saved on an output without GELU or dropout, against one with. Paddle adds a bias quickly.
+PLAIN_GAIN = 1 / 16
 # Rounding the operands of a smaller weight costs more than the product gains.
 _FEWEST_WEIGHTS, _NARROWEST = 2**12, 8
 
 
 def dtype_for(weight: Tensor) -> str:
     """What a layer multiplies in. The batch has no say, or the world size would have one."""
-    shape = weight.shape
-    large = math.prod(shape) >= _FEWEST_WEIGHTS and min(shape) >= _NARROWEST
-    return rules.precision("matmul") if large else "float32"
+    if (dtype := rules.precision("matmul")) == "float32":
+        return dtype
+    large = math.prod(shape := weight.shape) >= _FEWEST_WEIGHTS and min(shape) >= _NARROWEST
+    return dtype if large else "float32"
 
 
-def pays(x: Tensor, weight: Tensor) -> bool:
+def _gain(activation: str | None, dropout: float) -> float:
+    if dropout or activation == "gelu":
+        return 1
+    return PLAIN_GAIN if paddle.is_grad_enabled() else PLAIN_GAIN / 4
+
+
+def pays(x: Tensor, weight: Tensor, activation: str | None = None, dropout: float = 0.0) -> bool:
     """Whether `linear` takes these shapes, and is to be preferred to Paddle's operations."""
     shape, sizes = x.shape, weight.shape
     if len(sizes) != 2 or shape[-1:] != sizes[:1]:
         return False
-    return math.prod(shape[:-1]) * sizes[1] >= rows.FEWEST_VALUES or dtype_for(weight) != "float32"
+    worth = math.prod(shape[:-1]) * sizes[1] * _gain(activation, dropout)
+    return worth >= rows.FEWEST_VALUES or dtype_for(weight) != "float32"
 
 
 def linear(
@@ -41,7 +51,7 @@ def linear(
     dropout: float = 0.0,
 ) -> Tensor:
     """`dropout(activation(x @ weight + bias))`, for tensors to which `rules.applies`."""
-    fits = pays(x, weight) and (bias is None or bias.shape == weight.shape[1:])
+    fits = pays(x, weight, activation, dropout) and (bias is None or bias.shape == weight.shape[1:])
     if not fits:  # Paddle's own has the errors for wrong shapes
         out = paddle.nn.functional.linear(x, weight, bias)
         out = getattr(paddle.nn.functional, activation)(out) if activation else out

@@ -20,7 +20,7 @@ ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu}
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(rows, "FEWEST_VALUES", 1)
+    monkeypatch.setattr(rows, "FEWEST_VALUES", 0)
 
 
 def normal(rng, *shapes):

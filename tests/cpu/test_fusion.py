@@ -21,7 +21,7 @@ SIZES = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_hidd
 def used(monkeypatch):
     """The modules whose kernels have run, which they do at any size."""
     names, stock = set(), kernel.Kernel.__call__
-    monkeypatch.setattr(rows, "FEWEST_VALUES", 1)
+    monkeypatch.setattr(rows, "FEWEST_VALUES", 0)
     monkeypatch.setattr(update, "FEWEST_WEIGHTS", 1)
     monkeypatch.setattr(
         kernel.Kernel, "__call__", lambda self, *args: names.add(self._module) or stock(self, *args)

@@ -6,11 +6,13 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional as F
 
+from fleettrain.cpu import rules
 from fleettrain.cpu.attention import attention
-from fleettrain.cpu.fusion import add_and_norm, chain, dropout_rate, worth_it
+from fleettrain.cpu.fusion import add_and_norm, chain, dropout_rate, is_large
 from fleettrain.models.bert.config import Config
 from fleettrain.models.bert.tokens import Tokens
 
+_ATTENTION_GAIN = 8  # its kernel stands for some twenty operations
 _ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate=True),
@@ -78,8 +80,8 @@ class Attention(nn.Layer):
     ) -> Tensor:
         """For each of `tokens`, its heads' weighted means of the `context`'s values."""
         if tokens.lengths is not None and context.lengths is not None:
-            rate = dropout_rate(self.score_dropout)
-            if rate is not None and worth_it(query, key, value):
+            rate = dropout_rate(self.score_dropout) if is_large(key, _ATTENTION_GAIN) else None
+            if rate is not None and rules.applies(query, key, value):
                 lengths = tokens.lengths, context.lengths
                 return attention(query, key, value, *lengths, self.heads, rate)
         queries = tokens.grouped(query * self.head_width**-0.5)

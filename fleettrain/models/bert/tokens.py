@@ -1,7 +1,8 @@
 """Where the tokens of a batch are: packed without padding, or padded for a static graph."""
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -18,10 +19,13 @@ _WORTH_A_GROUP = 1024
 class Tokens(Protocol):
     """Some tokens of each row. Their values have a last axis of features."""
 
-    #: How many each row has, if they lie end to end.
-    lengths: np.ndarray | None
-    #: For each group, [rows, 1, 1, length] to add to attention scores; None without padding.
-    biases: list[Tensor | None]
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """How many each row has, if they lie end to end."""
+
+    @property
+    def biases(self) -> list[Tensor | None]:
+        """For each group, [rows, 1, 1, length] to add to attention scores; None without padding."""
 
     def grouped(self, values: Tensor) -> list[Tensor]:
         """[rows, length, features] for each group of rows."""
@@ -30,37 +34,55 @@ class Tokens(Protocol):
         """The reverse of `grouped`."""
 
 
+class _Arrangement(NamedTuple):
+    shapes: list[tuple[int, ...]]
+    biases: list[Tensor | None]
+    into: Tensor
+    back: Tensor
+
+
 class Groups:
     """Packed tokens, [tokens, features], which attention takes in groups of rows of like length.
 
     Args:
         lengths: how many tokens each row has.
-        groups: the rows in each group.
+        alike: the lengths that the rows are grouped by.
     """
 
-    def __init__(self, lengths: np.ndarray, groups: list[np.ndarray]) -> None:
-        self.lengths: np.ndarray | None = lengths
+    def __init__(self, lengths: np.ndarray, alike: np.ndarray) -> None:
+        self.lengths, self._alike = lengths, alike
+
+    @cached_property
+    def _arrangement(self) -> _Arrangement:
+        """Made when it is needed, which is never for the CPU's own attention."""
+        lengths, shapes, biases, sources, real = self.lengths, [], [], [], []
         starts = lengths.cumsum() - lengths
-        self._shapes, self.biases, sources, real = [], [], [], []
-        for rows in groups:
+        for rows in _groups(self._alike):
             places = np.arange(lengths[rows].max())
             inside = places < lengths[rows, None]
             bias = np.where(inside, 0, _HIDDEN).astype(np.float32)[:, None, None]
-            self._shapes.append(inside.shape)
-            self.biases.append(None if inside.all() else paddle.to_tensor(bias))
+            shapes.append(inside.shape)
+            biases.append(None if inside.all() else paddle.to_tensor(bias))
             sources.append((starts[rows, None] + places * inside).ravel())
             real.append(inside.ravel())
         source, slots = np.concatenate(sources), np.flatnonzero(np.concatenate(real))
-        self._into = paddle.to_tensor(source)
-        self._back = paddle.to_tensor(slots[np.argsort(source[slots])])
+        back = slots[np.argsort(source[slots])]
+        return _Arrangement(shapes, biases, paddle.to_tensor(source), paddle.to_tensor(back))
+
+    @property
+    def biases(self) -> list[Tensor | None]:
+        return self._arrangement.biases
 
     def grouped(self, values: Tensor) -> list[Tensor]:
-        sizes = [rows * length for rows, length in self._shapes]
-        parts = paddle.split(paddle.gather(values, self._into), sizes)
-        return [part.reshape([*shape, -1]) for part, shape in zip(parts, self._shapes, strict=True)]
+        shapes, _, into, _ = self._arrangement
+        parts = paddle.split(
+            paddle.gather(values, into), [rows * length for rows, length in shapes]
+        )
+        return [part.reshape([*shape, -1]) for part, shape in zip(parts, shapes, strict=True)]
 
     def ungrouped(self, groups: list[Tensor]) -> Tensor:
-        return paddle.gather(paddle.concat([group.flatten(0, 1) for group in groups]), self._back)
+        joined = paddle.concat([group.flatten(0, 1) for group in groups])
+        return paddle.gather(joined, self._arrangement.back)
 
 
 def _groups(lengths: np.ndarray) -> list[np.ndarray]:
@@ -88,9 +110,8 @@ class Packed:
         self._real, lengths = real, real.sum(1)
         self._places = paddle.to_tensor(np.flatnonzero(real))
         self._starts = paddle.to_tensor(lengths.cumsum() - lengths)
-        groups = _groups(lengths)
-        self.every: Tokens = Groups(lengths, groups)
-        self.first: Tokens = Groups(np.ones_like(lengths), groups)
+        self.every: Tokens = Groups(lengths, lengths)
+        self.first: Tokens = Groups(np.ones_like(lengths), lengths)
 
     def take(self, padded: Tensor) -> Tensor:
         """The entries of [rows, length] for `every` token."""

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from fleettrain.cpu.fusion import chain
+from fleettrain.cpu.linear import PLAIN_GAIN
 from fleettrain.errors import ConfigError, DataError, suggest
 
 
@@ -19,8 +20,11 @@ def joined(vectors: Tensor, dense: Tensor) -> Tensor:
 class FeedForward(nn.Sequential):
     """A `Sequential` whose layers are fused on a CPU."""
 
+    #: What fusing can save on an input, against the usual.
+    gain = 1.0
+
     def forward(self, x: Tensor) -> Tensor:
-        return chain(x, self)
+        return chain(x, self, self.gain)
 
 
 def mlp(sizes: Sequence[int], dropout: float, outputs: int | None = None) -> nn.Sequential:
@@ -32,7 +36,10 @@ def mlp(sizes: Sequence[int], dropout: float, outputs: int | None = None) -> nn.
         # One sublayer either way, so that the weights have the same names with dropout.
         after = nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU()
         layers += [nn.Linear(*pair), after]
-    return FeedForward(*layers, *([nn.Linear(sizes[-1], outputs)] if outputs else []))
+    network = FeedForward(*layers, *([nn.Linear(sizes[-1], outputs)] if outputs else []))
+    widening = max([*sizes[1:], outputs or 0]) / max(sizes[0], 1)
+    network.gain = widening * (1 if dropout else PLAIN_GAIN)
+    return network
 
 
 def click_loss(logit: Tensor, label: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from paddle import Tensor, nn
 
 from fleettrain.cpu.fusion import chain
+from fleettrain.cpu.linear import PLAIN_GAIN
 from fleettrain.errors import check_counts
 from fleettrain.models.ctr.features import check_shapes, click_loss, joined, mlp, widened
 from fleettrain.models.embedding import SparseEmbedding
@@ -114,5 +115,5 @@ class DCN(MultiSlotCTR):
     def _logit(self, dense: Tensor, rows: Tensor) -> Tensor:
         crossed = features = joined(rows, dense)
         for layer in self.cross:
-            crossed = features * chain(crossed, [layer]) + crossed
+            crossed = features * chain(crossed, [layer], PLAIN_GAIN) + crossed
         return self.deep(crossed)
