@@ -59,6 +59,8 @@ class FusedUpdate:
 
     def __call__(self, gradients: list[Tensor]) -> None:
         optimizer, scale = self._optimizer, 1.0
+        if _forms(self._parameters) != self._forms:  # a callback has given one another layout
+            return optimizer.step()
         by_norm = type(clip := plain.clip_of(optimizer)) is paddle.nn.ClipGradByGlobalNorm
         if clip and not by_norm:
             with paddle.no_grad():

@@ -67,6 +67,15 @@ def test_small_models_and_other_rules_are_left_to_paddle(kind, options, shapes):
     assert update.fused_update(optimizer, parameters, parameters) is None
 
 
+def test_a_parameter_that_has_changed_its_shape_is_left_to_the_optimizer(monkeypatch):
+    optimizer, parameters = built(Adam, {}, "float32")
+    fused, steps = update.fused_update(optimizer, parameters, parameters), []
+    monkeypatch.setattr(optimizer, "step", lambda: steps.append(1))
+    parameters[0].get_tensor().set(np.ones(3, np.float32), paddle.CPUPlace())
+    fused([paddle.ones_like(each) for each in parameters])
+    assert steps == [1] and parameters[0].tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("place", range(len(SHAPES)))
 def test_one_value_that_is_not_finite_is_found(place, bad):
