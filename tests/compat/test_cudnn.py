@@ -4,13 +4,12 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from paddle.vision.models.resnet import BottleneckBlock
 
 from fleettrain.callbacks import AMP
 from fleettrain.compat import cudnn, flags
 from fleettrain.compat.tensors import gradient
 from fleettrain.models import VGG16, ResNet50
-from fleettrain.models.vision import VGGStage
+from fleettrain.models.vision import BottleneckBlock, VGGStage
 
 SEARCH, PERSISTENT = "FLAGS_cudnn_exhaustive_search", "FLAGS_cudnn_batchnorm_spatial_persistent"
 
@@ -52,7 +51,7 @@ def is_last(model, dtype="float16", **change):
 
 @pytest.mark.parametrize("kind", [ResNet50, VGG16])
 def test_channels_last_gives_the_same_output_and_gradients(kind, values, monkeypatch):
-    monkeypatch.setenv("FLEETTRAIN_TUNE", "0")
+    monkeypatch.setattr("fleettrain.cpu.rules.applies", lambda *_: False)  # as on a GPU
     model, images, results = narrow(kind), paddle.randn([4, 3, 10, 14]), []
     convolution = next(layer for layer in model.sublayers() if isinstance(layer, nn.Conv2D))
     shapes, stock = [], convolution.forward
