@@ -4,10 +4,12 @@ Each function takes the input's shape with channels last. It gives None for opti
 kernels lack, and for an input that Paddle should refuse in its own words.
 """
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from paddle import Tensor, nn
+from paddle import Tensor, float32, nn
 
 
 class Window(NamedTuple):
@@ -45,15 +47,24 @@ def _pair(value: Any) -> tuple[int, ...] | None:
     return pair if len(pair) == 2 and all(type(each) is int for each in pair) else None
 
 
+def _holds(tensor: Tensor | None, count: int) -> bool:
+    """Whether it is `count` float32 values in a row, on the CPU. `shape` takes longer than all."""
+    if tensor is None or tensor.dtype != float32 or not tensor.place.is_cpu_place():
+        return False
+    return tensor._numel() == count and tensor._is_initialized() and tensor.is_contiguous()
+
+
 def convolution(layer: nn.Conv2D, shape: Sequence[int]) -> tuple[Window, int] | None:
     """The window and the number of groups."""
-    filters, inputs, *size = layer.weight.shape
+    filters, inputs, *size = (weight := layer.weight).shape
+    if not (filters and _holds(weight, filters * inputs * math.prod(size))):
+        return None
     stride, dilation, groups = tuple(layer._stride), tuple(layer._dilation), layer._groups
     if (layer._data_format, layer._padding_mode, inputs * groups) != ("NCHW", "zeros", shape[3]):
         return None
     if filters % groups or min(stride + dilation) < 1:
         return None
-    if layer.bias is not None and layer.bias.shape != [filters]:
+    if layer.bias is not None and not _holds(layer.bias, filters):
         return None
     padding = [*layer._updated_padding]
     before, after = (padding, padding) if len(padding) == 2 else (padding[::2], padding[1::2])
@@ -64,10 +75,11 @@ def convolution(layer: nn.Conv2D, shape: Sequence[int]) -> tuple[Window, int] | 
         totals = [max((-(-n // step) - 1) * step + k - n, 0) for n, k, step in sides]
         before, after = [each // 2 for each in totals], [each - each // 2 for each in totals]
     window = Window(tuple(size), stride, tuple(before), tuple(after), dilation)
-    return (window, groups) if _fits(window, shape) else None
+    return (window, groups) if _fits(window, tuple(shape)) else None
 
 
-def _fits(window: Window, shape: Sequence[int]) -> bool:
+@functools.lru_cache(1024)
+def _fits(window: Window, shape: tuple[int, ...]) -> bool:
     """Whether there is an output, and each of its pixels sees some of the image."""
     if not all(map(_pair, window)) or min(window.stride) < 1:
         return False
@@ -87,7 +99,7 @@ def pooling(layer: nn.Layer, shape: Sequence[int]) -> Window | None:
         return None
     stride = layer.ksize if layer.stride is None else layer.stride
     pairs: Any = [*map(_pair, (layer.ksize, stride, layer.padding, layer.padding))]
-    return Window(*pairs) if all(pairs) and _fits(Window(*pairs), shape) else None
+    return Window(*pairs) if all(pairs) and _fits(Window(*pairs), tuple(shape)) else None
 
 
 def statistics(layer: nn.Layer, channels: int) -> Statistics | None:
@@ -95,7 +107,7 @@ def statistics(layer: nn.Layer, channels: int) -> Statistics | None:
     if not isinstance(layer, nn.BatchNorm2D) or layer._data_format != "NCHW":
         return None
     tensors = layer.weight, layer.bias, layer._mean, layer._variance
-    if any(t is None or t.shape != [channels] or not t.is_contiguous() for t in tensors):
+    if not all(_holds(each, channels) for each in tensors):
         return None
     fixed = layer._use_global_stats
     of_batch = layer.training if fixed is None else not fixed

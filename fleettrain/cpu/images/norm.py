@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from fleettrain.compat.image_layers import Statistics
 from fleettrain.compat.kernels import empty
 from fleettrain.cpu.kernel import Kernel
 
@@ -15,7 +16,7 @@ from fleettrain.cpu.kernel import Kernel
 WIDTH = 16
 _PART, _MOST_PARTS = 2**15, 32  # values in the smallest part that is worth a thread
 _moments, _affine = Kernel("batch_norm", "moments"), Kernel("batch_norm", "affine")
-_gradient_sums = Kernel("batch_norm", "gradient_sums")
+_gradient_sums, _terms = Kernel("batch_norm", "gradient_sums"), Kernel("batch_norm", "find_terms")
 
 
 def _number(value: Any) -> int:
@@ -47,6 +48,17 @@ class Pixels:
         terms = np.empty((len(rows), self.channels), np.float32)
         for index, row in enumerate(rows):
             terms[index] = row
+        return terms
+
+    def normalising(self, norm: Statistics, batch: np.ndarray | None) -> np.ndarray:
+        """The `terms` of a BatchNorm, and then 1 / deviation.
+
+        `batch` is the mean and the variance to use, and to update the running ones by.
+        """
+        terms, running = np.empty((4, self.channels), np.float32), (norm.mean, norm.variance)
+        given = map(_number, (*(running if batch is None else batch), norm.weight, norm.bias))
+        updated = (0, 0) if batch is None else map(_number, running)
+        _terms(1, self.channels, *given, norm.epsilon, *updated, norm.momentum, _number(terms))
         return terms
 
     def moments(self, x: Tensor) -> np.ndarray:

@@ -38,7 +38,7 @@ class _Activation:
         self.name = id(step) if step else INPUT
 
     def then(self, step: Step, shape: tuple[int, ...] | None = None) -> "_Activation":
-        _require(rules.applies(*step.weights) and (shape or self.shape)[3] % WIDTH == 0)
+        _require((shape or self.shape)[3] % WIDTH == 0)
         self.tape.steps.append(step)
         return _Activation(self.tape, shape or self.shape, step)
 
@@ -61,7 +61,6 @@ def _convolution(layer: nn.Conv2D, x: _Activation) -> _Activation:
 
 def _norm(layer: nn.Layer, x: _Activation) -> _Activation:
     norm = _require(image_layers.statistics(layer, x.shape[3]))
-    _require(rules.applies(norm.mean, norm.variance))
     return x.then(Normalise(x.name, norm))
 
 

@@ -35,33 +35,29 @@ class Normalise(Step):
             [source], [norm.weight, norm.bias] if norm else [bias] * (bias is not None)
         )
         self.norm, self.relu = norm, False
+        self._count: Any = None  # of the pixels on all ranks, if the statistics are theirs
 
     def _over_ranks(self, *sums: Any) -> np.ndarray:
         own = np.empty((len(sums), self._pixels.channels))
         own[0], own[1:] = sums[0], sums[1:]
         return self.norm.total(wrap(own)).numpy() if self.norm and self.norm.total else own
 
+    def _of_batch(self, x: Tensor) -> np.ndarray:
+        self._count, *sums = self._over_ranks(self._pixels.count, *self._pixels.moments(x))
+        mean, squares = sums / self._count
+        return self._pixels.terms(mean, np.maximum(squares - mean * mean, 0))
+
     def forward(self, inputs: list[Tensor], weights: list[Tensor], keep: bool) -> Any:
         x, residual = [*inputs, None][:2]
         self._pixels = pixels = Pixels(x)
-        mean, self._inverse, self._count = 0.0, 1.0, None
-        *gain, shift = [*map(array_over, weights)] or [0.0]
+        norm = self.norm
         # Paddle lets a batch of one pixel through as it is.
-        self._skipped = bool(
-            self.norm and self.norm.of_batch and pixels.count == 1 and not self.norm.total
-        )
-        if self._skipped:
-            gain, shift = [], 0.0
-        elif norm := self.norm:
-            mean, variance = running = array_over(norm.mean), array_over(norm.variance)
-            if norm.of_batch:
-                self._count, *sums = self._over_ranks(pixels.count, *pixels.moments(x))
-                mean, squares = sums / self._count
-                variance = np.maximum(squares - mean * mean, 0)
-                for kept, value in zip(running, (mean, variance), strict=True):
-                    kept[:] = kept * norm.momentum + value * (1 - norm.momentum)
-            self._inverse = 1 / np.sqrt(variance + norm.epsilon)
-        self._terms = pixels.terms(mean, gain[0] * self._inverse if gain else 1, shift)
+        self._skipped = bool(norm and norm.of_batch and pixels.count == 1 and not norm.total)
+        if norm and not self._skipped:
+            terms = pixels.normalising(norm, self._of_batch(x) if norm.of_batch else None)
+        else:
+            terms = pixels.terms(0, 1, array_over(weights[0]) if len(weights) == 1 else 0, 1)
+        self._terms, self._inverse = terms[:3], terms[3]
         y = pixels.affine(x, self._terms, residual, self.relu, pixels.empty() if keep else x)
         return y, [x, y] if self.relu and residual is not None else [x]
 

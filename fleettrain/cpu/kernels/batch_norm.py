@@ -1,7 +1,10 @@
 """The passes of `cpu/images/norm.py`. A part is `each` pixels, and `half` means bfloat16."""
 
+from numpy import float32, sqrt
+
 from fleettrain.cpu.kernels.channels import WIDTH, load, store, where_positive
 from fleettrain.cpu.kernels.compiler import compiled
+from fleettrain.cpu.kernels.intrinsics import floats
 
 
 @compiled
@@ -19,6 +22,24 @@ def moments(
             value = load(x, pixel * channels + c, half) - load(sums, own + c, 0)
             store(sums, first + c, 0, load(sums, first + c, 0) + value)
             store(sums, second + c, 0, load(sums, second + c, 0) + value * value)
+
+
+@compiled
+def find_terms(
+    part: int, thread: int, channels: int, means: int, variances: int, gains: int, shifts: int,
+    epsilon: float, running_means: int, running_variances: int, momentum: float, out: int,
+) -> None:  # fmt: skip
+    """Rows of the mean, the scale, the shift and 1 / deviation. It updates any running values."""
+    for c in range(channels):
+        mean, variance = floats(means, c)[0], floats(variances, c)[0]
+        inverse = float32(1) / sqrt(variance + epsilon)
+        own = floats(out, c)
+        own[0], own[channels] = mean, floats(gains, c)[0] * inverse
+        own[2 * channels], own[3 * channels] = floats(shifts, c)[0], inverse
+        if running_means:
+            first, second = floats(running_means, c), floats(running_variances, c)
+            first[0] = first[0] * momentum + mean * (float32(1) - momentum)
+            second[0] = second[0] * momentum + variance * (float32(1) - momentum)
 
 
 @compiled

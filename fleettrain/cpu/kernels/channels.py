@@ -40,7 +40,8 @@ def _words(value: int) -> Any:
     return _WORDS([value] * WIDTH)
 
 
-def _at(builder: Any, address: Any, index: Any, kind: Any) -> Any:
+def _at(builder: Any, args: Any, kind: Any) -> Any:
+    address, index = args[:2]
     start = builder.inttoptr(address, kind.element.as_pointer())
     return builder.bitcast(builder.gep(start, [index]), kind.as_pointer())
 
@@ -72,10 +73,10 @@ def load(_: Any, address: Any, index: Any, half: Any) -> Any:
         result = cgutils.alloca_once(builder, _FLOATS)
         with builder.if_else(cgutils.is_true(builder, args[2])) as (narrow, wide):
             with narrow:
-                bits = builder.zext(builder.load(_at(builder, *args[:2], _HALVES), align=2), _WORDS)
+                bits = builder.zext(builder.load(_at(builder, args, _HALVES), align=2), _WORDS)
                 builder.store(builder.bitcast(builder.shl(bits, _words(16)), _FLOATS), result)
             with wide:
-                builder.store(builder.load(_at(builder, *args[:2], _FLOATS), align=4), result)
+                builder.store(builder.load(_at(builder, args, _FLOATS), align=4), result)
         return builder.load(result)
 
     return _VECTOR(types.int64, types.int64, types.int64), generate
@@ -92,9 +93,9 @@ def store(_: Any, address: Any, index: Any, half: Any, value: Any) -> Any:
                 odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
                 near = builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16))
                 near = builder.select(builder.fcmp_unordered("uno", *[args[3]] * 2), _QUIET, near)
-                builder.store(builder.trunc(near, _HALVES), _at(builder, *args[:2], _HALVES), 2)
+                builder.store(builder.trunc(near, _HALVES), _at(builder, args, _HALVES), 2)
             with wide:
-                builder.store(args[3], _at(builder, *args[:2], _FLOATS), 4)
+                builder.store(args[3], _at(builder, args, _FLOATS), 4)
 
     return types.void(types.int64, types.int64, types.int64, _VECTOR), generate
 
