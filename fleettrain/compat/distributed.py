@@ -122,6 +122,8 @@ def start_collectives(
         "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
         "PADDLE_DISTRI_BACKEND": _BACKENDS.get(kind) or os.getenv("PADDLE_DISTRI_BACKEND", "xccl"),
     }
+    if kind not in _BACKENDS:
+        values["PADDLE_XCCL_BACKEND"] = kind  # Paddle 2.6 does not find the plug-in by itself
     if index:
         values[f"FLAGS_selected_{kind}s"] = index
     # Left alone, gloo offers the address of the host's name, which is often a loopback address.
