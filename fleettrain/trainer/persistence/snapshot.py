@@ -42,10 +42,11 @@ class Copier:
                 return copy.copy(value)
             key = name, next(places)
             held = self._held.get(key)
-            if held is None or held.dtype != array.dtype or not np.array_equal(held, array):
-                read_back = array is not value and array.flags.writeable  # a copy already
-                held = self._held[key] = array if read_back else array.copy()
-            return held
+            if held is not None and held.dtype == array.dtype and np.array_equal(held, array):
+                return held
+            read_back = array is not value and array.flags.writeable  # a copy already
+            own = self._held[key] = array if read_back else array.copy()
+            return own
 
         return map_leaves(copied, tree)
 
