@@ -101,7 +101,8 @@ class AMP(Callback):
             yield
 
     def around_backward(self, state: State) -> Around:
-        return self._layout(state)
+        # For what is recomputed. Paddle's `recompute` restores only its own casts.
+        return self._casts(state) if state.device == "cpu" else self._layout(state)
 
     def _layout(self, state: State) -> Around:
         """Channels last for the built-in image models, where cuDNN's BatchNorm gains by it."""

@@ -8,13 +8,13 @@ from typing import Any
 import paddle
 from paddle.vision.models import VGG, ResNet
 
-from fleettrain.callbacks.base import Callback
+from fleettrain.callbacks.base import Around, Callback
 from fleettrain.core.state import State
 from fleettrain.utils.patching import patched
 
 
 class CpuKernels(Callback):
-    """The Trainer adds this itself. The networks are as they were outside a forward pass."""
+    """The Trainer adds this itself. The networks are as they were outside the two passes."""
 
     def __init__(self) -> None:
         self._forwards = [(kind, _on_our_kernels(kind.forward)) for kind in (ResNet, VGG)]
@@ -31,6 +31,9 @@ class CpuKernels(Callback):
         first, second = (patched(kind, "forward", forward) for kind, forward in self._forwards)
         with first, second:
             yield
+
+    def around_backward(self, state: State) -> Around:
+        return self.around_forward(state)  # for what is recomputed
 
 
 def _on_our_kernels(stock: Any) -> Any:

@@ -11,7 +11,6 @@ from paddle.nn import Layer
 from fleettrain.callbacks.base import Callback, StandIn
 from fleettrain.compat.recompute import recomputed
 from fleettrain.core.state import State
-from fleettrain.cpu import rules
 from fleettrain.errors import ConfigError, suggest
 from fleettrain.sparse.training.detect import sparse_layers
 from fleettrain.utils.patching import patched_forward
@@ -96,8 +95,4 @@ def _matches(pattern: Pattern, name: str, layer: Layer) -> bool:
 def _forward(layer: Layer, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
         return stock(*args, **kwargs)
-    if lowered := rules.lowered():  # the second pass is outside AMP's block
-        from fleettrain.cpu.autocast import autocast
-
-        stock = autocast(lowered)(stock)
     return recomputed(layer, stock, args, kwargs)

@@ -109,7 +109,7 @@ class Primitive:
             if (roles := tuple(addresses)) not in self._bound:
                 self._handle = self._handle or create("primitive", self.description)
                 memories = [create("memory", self._described(r), engine, None) for r in roles]
-                pairs = [(role, each.value) for role, each in zip(roles, memories, strict=True)]
+                pairs = map(_Argument, roles, [each.value for each in memories])
                 self._bound[roles] = memories, (_Argument * len(roles))(*pairs)
             memories, listed = self._bound[roles]
             for memory, address in zip(memories, addresses.values(), strict=True):

@@ -89,6 +89,8 @@ def test_the_trainer_runs_paddles_own_resnets_on_our_kernels(tapes, monkeypatch)
     assert [len(steps) for steps in tapes] == [15, 1] * 2 + [15, 1] * 2
     assert resnet.ResNet.forward is forward
     np.testing.assert_array_equal(trained(model, Recompute(BottleneckBlock))[0], ours[0])
+    as_a_whole = trained(nn.Sequential(model), Recompute(Narrow))
+    np.testing.assert_array_equal(as_a_whole[0], ours[0])
     monkeypatch.setenv("FLEETTRAIN_TUNE", "0")
     for own, paddles in zip(ours[:2], trained(model), strict=False):
         np.testing.assert_allclose(own, paddles, atol=1e-3)
