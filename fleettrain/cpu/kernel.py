@@ -21,16 +21,19 @@ from fleettrain.compat.threads import openmp
 from fleettrain.utils.kernel_cache import cache_folder, checksum
 
 _SOURCES = Path(__file__).with_name("kernels")
+_FEW_LIGHT_TASKS = 64
 _loading = threading.Lock()
 
 
 class Kernel:
     """The function `name` of a module in `cpu/kernels/`, which is loaded at its first call.
 
-    With `constants`, that function takes them and returns the kernel.
+    With `constants`, that function takes them and returns the kernel. A `light` one has tasks of
+    some microseconds, a few of which are not worth waking threads that sleep beside other work.
     """
 
-    def __init__(self, module: str, name: str, *constants: int | str) -> None:
+    def __init__(self, module: str, name: str, *constants: int | str, light: bool = False) -> None:
+        self._few = _FEW_LIGHT_TASKS if light else 0
         self._module, self._name, self._constants = module, name, constants
 
     def __call__(self, tasks: int, *arguments: float) -> None:
@@ -38,7 +41,7 @@ class Kernel:
         layout, entry, _ = self._loaded
         shared = ctypes.create_string_buffer(layout.size)
         layout.pack_into(shared, 0, 0, 0, tasks, *arguments)
-        if tasks == 1:
+        if tasks == 1 or (tasks <= self._few and not openmp().kmp_get_blocktime()):
             entry(shared)
         else:
             openmp().GOMP_parallel(entry, shared, 0, 0)

@@ -11,8 +11,8 @@ from fleettrain.cpu.kernel import Kernel
 from fleettrain.cpu.operation import operation
 from fleettrain.cpu.rows import Dropout
 
-_forward_kernel = Kernel("layer_norm", "forward")
-_backward_kernel = Kernel("layer_norm", "backward")
+_forward_kernel = Kernel("layer_norm", "forward", light=True)
+_backward_kernel = Kernel("layer_norm", "backward", light=True)
 
 
 def layer_norm(

@@ -16,7 +16,7 @@ from fleettrain.cpu.onednn import DST, SRC, WEIGHTS, Layout
 
 _BY_ROWS, _PLAIN = 101, 111  # as CBLAS numbers them
 _BLOCK = 2**15
-_narrow = Kernel("casting", "narrow")
+_narrow = Kernel("casting", "narrow", light=True)
 
 
 class Matrix(NamedTuple):

@@ -14,8 +14,8 @@ from fleettrain.cpu.kernel import Kernel, thread_count
 FEWEST_VALUES = 2**13
 _TASK_VALUES, _TASK_ROWS = 2**14, 16
 
-_activation = Kernel("activation", "forward")
-activation_backward = Kernel("activation", "backward")
+_activation = Kernel("activation", "forward", light=True)
+activation_backward = Kernel("activation", "backward", light=True)
 
 
 class Dropout(NamedTuple):

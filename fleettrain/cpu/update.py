@@ -18,8 +18,9 @@ from fleettrain.cpu.kernel import Kernel
 #: A smaller model gains less than the kernels take to load.
 FEWEST_WEIGHTS = 2**17
 _BLOCK = 2**14
-_squares, _momentum = Kernel("update", "squares"), Kernel("update", "momentum")
-_adam, _powers = Kernel("update", "adam"), Kernel("update", "powers")
+_squares, _adam, _powers, _momentum = (
+    Kernel("update", name, light=True) for name in ("squares", "adam", "powers", "momentum")
+)
 
 
 def fused_update(

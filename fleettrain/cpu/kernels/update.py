@@ -39,11 +39,11 @@ def adam(
     number, start, count, gradient = _piece(task, pieces, gradients)
     own, factor = integers(tensors, 5 * number), floats(factors, 3 * number)
     weight, first, second = floats(own[0], start), floats(own[1], start), floats(own[2], start)
-    scale, kept = scale if factor[1] else ONE, ONE - rate * factor[0] * shrink * factor[2]
+    share, kept = scale if factor[1] else ONE, ONE - rate * factor[0] * shrink * factor[2]
     unbiased = sqrt(ONE - floats(own[4], 0)[0])
     step, least = rate * factor[0] * unbiased / (ONE - floats(own[3], 0)[0]), epsilon * unbiased
     for i in range(count):
-        pull = gradient[i] * scale + weight[i] * decay
+        pull = gradient[i] * share + weight[i] * decay
         mean = beta1 * first[i] + (ONE - beta1) * pull
         square = beta2 * second[i] + (ONE - beta2) * pull * pull
         weight[i] = weight[i] * kept - step * (mean / (sqrt(square) + least))
@@ -69,9 +69,9 @@ def momentum(
     number, start, count, gradient = _piece(task, pieces, gradients)
     own, factor = integers(tensors, 2 * number), floats(factors, 3 * number)
     weight, velocity = floats(own[0], start), floats(own[1], start)
-    scale, step = scale if factor[1] else ONE, rate * factor[0]
+    share, step = scale if factor[1] else ONE, rate * factor[0]
     for i in range(count):
-        pull = gradient[i] * scale + weight[i] * decay
+        pull = gradient[i] * share + weight[i] * decay
         moving = kept * velocity[i] + pull
         weight[i] -= step * (pull + kept * moving if nesterov else moving)
         velocity[i] = ZERO if abs(moving) < _TINY else moving
