@@ -56,8 +56,8 @@ def take(run: Run, call: FitCall, copier: Copier) -> Snapshot:
     state = run.state
     run.engine.synchronize()
     record, metrics = call.record(), state.group.gather(run.tracker.state())
-    optimizer = run.engine.state_dict()
-    optimizer = copier.copied("optimizer", optimizer) if state.is_main else None
+    live = run.engine.state_dict()  # which may gather the shares of all ranks
+    optimizer = copier.copied("optimizer", live) if state.is_main else None
     evaluated = None
     if run.hooks.has("around_eval"):
         with run.hooks.around("around_eval"):
