@@ -87,17 +87,21 @@ class HostCollectives:
             raise PeerError(f"another rank has ended, or a link is down: {error}") from error
 
 
-def broadcast_in_pieces(tensor: paddle.Tensor, source: int) -> None:
-    """`paddle.distributed.broadcast` of a contiguous tensor, for a slow link too."""
-    count, step = math.prod(tensor.shape), PIECE // tensor.element_size()
+def pieces_of(tensor: paddle.Tensor, size: int = PIECE) -> list[paddle.Tensor]:
+    """Views of a contiguous tensor, which on the CPU have `size` bytes at most."""
+    count, step = math.prod(tensor.shape), size // tensor.element_size()
     if count <= step or not tensor.place.is_cpu_place():
-        paddle.distributed.broadcast(tensor, source)
-        return
+        return [tensor]
     flat = blank()
     flat.get_tensor()._share_data_with(tensor.get_tensor())
     flat.get_tensor()._set_dims([count])
-    for start in range(0, count, step):
-        paddle.distributed.broadcast(flat._slice(start, min(start + step, count)), source)
+    return [flat._slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def broadcast_in_pieces(tensor: paddle.Tensor, source: int) -> None:
+    """`paddle.distributed.broadcast` of a contiguous tensor, for a slow link too."""
+    for piece in pieces_of(tensor):
+        paddle.distributed.broadcast(piece, source)
 
 
 def start_collectives(

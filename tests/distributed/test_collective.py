@@ -12,6 +12,7 @@ import paddle
 import pytest
 
 from fleettrain import Callback, Trainer
+from fleettrain.compat import averaging
 from fleettrain.compat.distributed import broadcast_in_pieces
 from fleettrain.compat.store import Alerts, Counters
 from fleettrain.distributed import appointment, meetings, messages
@@ -155,8 +156,20 @@ class Poison(Callback):
         state.gradients()[0].scale_(np.nan if state.step == 2 else 1)
 
 
+def average_mixed_gradients():
+    """Of a sum, which may share one gradient, of a transposed matrix, and of many small ones."""
+    rank, shapes = join(detect_role(), "cpu").rank, [(3, 4)] * 2 + [(4, 3)] + [(2,)] * 5
+    a, b, c, *small = parameters = [paddle.create_parameter(s, "float32") for s in shapes]
+    factor = paddle.to_tensor(MATRIX[:3, :4] * rank)
+    (((a + b) * factor).sum() + (c.T * factor).sum() + rank * sum(small).sum()).backward()
+    with patched(averaging, "_SMALL", 12), patched(averaging, "_BUCKET", 5):
+        averaging.average_gradients(parameters, 3)
+    return [parameter.grad.numpy() for parameter in parameters]
+
+
 def scenarios():
     found = {"counts": count_unevenly(), "parcels": send_parcels(), "matrix": share_a_matrix()}
+    found["gradients"] = average_mixed_gradients()
     found["after mismatches"] = count_after_mismatches()
     found["requests"] = [requests_of_a_meeting(seconds) for seconds in (0.05, 3)]
     with patched(meetings, "_SPARE", 0), patched(meetings, "_PER_SECOND", 0):
@@ -195,6 +208,13 @@ def test_a_broadcast_needs_a_few_pieces_of_memory_beside_its_result(ranks):
 def test_a_large_tensor_is_overwritten_piece_by_piece(ranks):
     for matrix, pieces in (found["matrix"] for found in ranks):
         assert np.array_equal(matrix, 2 * MATRIX) and pieces == 3
+
+
+def test_gradients_are_averaged_in_place_or_in_buckets(ranks):
+    expected = [MATRIX[:3, :4]] * 2 + [MATRIX[:3, :4].T] + [np.ones(2)] * 5
+    for found in ranks:
+        for gradient, mean in zip(found["gradients"], expected, strict=True):
+            np.testing.assert_allclose(gradient, mean, 1e-6)
 
 
 def test_ranks_are_still_woken_after_a_mismatch(ranks):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import paddle
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
+from fleettrain.compat.averaging import average_gradients
 from fleettrain.compat.reducer import Reducer, reducer_for
 from fleettrain.compat.tensors import gradient, zero_gradient
 from fleettrain.core.gathering import gathered
@@ -106,5 +106,5 @@ class AllReduce(Exchange):
                 elif anywhere and not (here or self._overlap):
                     zero_gradient(parameter)
             if any(users) and not self._overlap:
-                fused_allreduce_gradients(self.parameters, None)
+                average_gradients(self.parameters, self.state.group.size)
         return totals
