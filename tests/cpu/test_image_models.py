@@ -9,13 +9,16 @@ from paddle import nn
 from paddle.vision.models import resnet
 
 from fleettrain import Trainer
-from fleettrain.callbacks import AMP, Recompute
+from fleettrain.callbacks import AMP, Checkpoint, Recompute
 from fleettrain.compat.threads import set_threads
 from fleettrain.cpu import library
 from fleettrain.cpu.images import recording
 from fleettrain.cpu.kernel import thread_count
 from fleettrain.models import ResNet50
 from fleettrain.models.vision import BottleneckBlock
+from fleettrain.strategies import DataParallel
+from tests import jobs
+from tests.callbacks.runs import At, Crashed
 from tests.cpu.stand_in import bfloat16_cpu
 from tests.cpu.test_images import tapes  # noqa: F401
 
@@ -78,7 +81,7 @@ def trained(model, *callbacks, **options):
     trainer = Trainer(
         model, optimizer, callbacks=callbacks, device="cpu", progress=False, **options
     )
-    trainer.fit(data, batch_size=8)
+    trainer.fit(data, global_batch_size=8)
     weights = np.concatenate([each.numpy().ravel() for each in model.parameters()])
     return weights, trainer.predict(data[0], batch_size=8), model
 
@@ -94,6 +97,27 @@ def test_the_trainer_runs_paddles_own_resnets_on_our_kernels(tapes, monkeypatch)
     monkeypatch.setenv("FLEETTRAIN_TUNE", "0")
     for own, paddles in zip(ours[:2], trained(model), strict=False):
         np.testing.assert_allclose(own, paddles, atol=1e-3)
+
+
+def test_a_resume_is_exact(tmp_path):
+    model = Narrow()
+    with pytest.raises(Crashed):
+        trained(model, Checkpoint(tmp_path, 1), At(2))
+    np.testing.assert_array_equal(trained(model, Checkpoint(tmp_path))[0], trained(model)[0])
+
+
+def with_shared_statistics():
+    paddle.seed(0)
+    model = Narrow()
+    model.layer4 = nn.Sequential()  # dropout depends on the rank
+    return trained(model, strategy=DataParallel(sync_batch_norm=True))[:2]
+
+
+def test_three_ranks_equal_one_process():
+    alone = with_shared_statistics()
+    for result in jobs.call(with_shared_statistics, 3):
+        for own, expected in zip(result, alone, strict=True):
+            np.testing.assert_allclose(own, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
