@@ -56,11 +56,12 @@ class PaddleLabels:
         if not self._of_floats:
             return label.astype("int64") if label.dtype in INTEGERS[1:] else label
         label = label.astype(output.dtype) if label.dtype in INTEGERS else label
-        if self._unchecked and isinstance(label, paddle.Tensor):
+        if (axis := spare_axis(label.shape, output.shape)) is not None:
+            label = label.unsqueeze(axis) if label.ndim < output.ndim else label.squeeze(axis)
+        # Labels of another shape are likely class numbers, for which "convert them" is bad advice.
+        if self._unchecked and isinstance(label, paddle.Tensor) and label.shape == output.shape:
             self._check_range(label.numpy())
-        if (axis := spare_axis(label.shape, output.shape)) is None:
-            return label
-        return label.unsqueeze(axis) if label.ndim < output.ndim else label.squeeze(axis)
+        return label
 
     def _check_range(self, values: Any) -> None:
         """Reading waits for the device, so this ends with the first label that is not 0."""
