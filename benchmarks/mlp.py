@@ -95,24 +95,28 @@ WIDE, WIDE_BATCH, WIDE_STEPS = (784, 768, 512, 10), 96, 60
 
 
 def overhead(device, by_hand):
-    """About 5 ms a step on one thread. Both sides are tuned, and neither computes a metric."""
+    """About 5 ms a step on one thread. Both sides have our tuning and update, and no metric."""
     import paddle
 
     from fleettrain import Trainer
+    from fleettrain.compat.tensors import gradient
     from fleettrain.cpu import tuning
+    from fleettrain.cpu.update import fused_update
 
     tuning.tune()
     net, data = paddle_mlp(device, WIDE), digits_like(WIDE_BATCH * WIDE_STEPS)
-    optimizer = paddle.optimizer.Adam(parameters=net.parameters(), use_multi_tensor=by_hand)
+    optimizer = paddle.optimizer.Adam(parameters=net.parameters())
     batches = [
         [paddle.to_tensor(field[start : start + WIDE_BATCH]) for field in data]
         for start in range(0, len(data[0]), WIDE_BATCH)
     ]
 
     def loop():
+        parameters = net.parameters()
+        update = fused_update(optimizer, parameters, parameters) or (lambda _: optimizer.step())
         for x, y in batches * 5:
             paddle.nn.functional.cross_entropy(net(x), y).backward()
-            optimizer.step()
+            update([*map(gradient, parameters)])
             optimizer.clear_grad(set_to_zero=False)
 
     def fit():
