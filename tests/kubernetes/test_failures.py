@@ -68,7 +68,10 @@ def test_only_the_script_uses_up_restarts_and_its_traceback_is_kept(cluster, tmp
     (tmp_path / "fail").touch()
     job.until(lambda: job.outcome() == "Failed")
     assert attempts[1].read_text() == "0001"
-    assert job.logs().rstrip().endswith("ValueError: the cause")
+    # The killed pod has a log too, and their random names decide which comes first.
+    pods = job.get("pods", "--selector=batch.kubernetes.io/job-completion-index=1")
+    last = max((pod["metadata"] for pod in pods), key=lambda pod: pod["creationTimestamp"])
+    assert job.kubectl("logs", last["name"]).rstrip().endswith("ValueError: the cause")
 
     code, output = job.launch("script.py")
     assert code == 1 and "delete job job`" in output
